@@ -1,0 +1,177 @@
+"""Convolution's argument checks and site rules, for both frameworks."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ._checks import checked_int, checked_triple
+from ._framework import Array
+from ._neighbours import NeighbourMap, Search
+from ._resampling import Covering
+from ._sites import Link, SiteSet
+from ._sparse import Self, SparseBase
+from ._storage import Scale
+from ._window import UNIT, Window
+
+
+@dataclass(frozen=True, eq=False)
+class ConvPlan:
+    """A layer's map, and the sites and scale of its output if they are not the input's."""
+
+    neighbours: NeighbourMap
+    sites: SiteSet | None = None
+    scale: Scale | None = None
+
+    def output(self, x: Self, feats: Array) -> Self:
+        return x._with_feats(feats) if self.sites is None else x._on(feats, self.sites, self.scale)
+
+
+def plan_convolution(
+    x: SparseBase,
+    kernel_size: Any,
+    stride: Any,
+    dilation: Any,
+    padding: Any,
+    indice_key: Hashable,
+    search: Search,
+) -> ConvPlan:
+    sites = x._sites
+    if padding is None and checked_triple("stride", stride) == UNIT:
+        return ConvPlan(sites.submanifold_map(Window.submanifold(kernel_size, dilation), search))
+    rule = Covering(Window.strided(kernel_size, stride, padding, dilation))
+    child = sites.child(rule, indice_key)
+    scale = tuple(old * step for old, step in zip(x._scale, rule.window.stride, strict=True))
+    return ConvPlan(sites.child_map(rule, child, search), child, scale)
+
+
+def plan_inverse(
+    x: SparseBase,
+    kernel_size: Any,
+    stride: Any,
+    dilation: Any,
+    indice_key: Hashable,
+    search: Search,
+) -> ConvPlan:
+    sites, stride = x._sites, checked_triple("stride", stride)
+    window = Window.submanifold(kernel_size, dilation)
+    if stride == UNIT and not _names_a_link(sites, indice_key):
+        return ConvPlan(sites.submanifold_map(window, search).reversed())
+    link = _checked_link(sites.link, (window.kernel, stride, window.dilation), indice_key)
+    scale = tuple(old / step for old, step in zip(x._scale, stride, strict=True))
+    return ConvPlan(link.parent.child_map(link.rule, sites, search).reversed(), link.parent, scale)
+
+
+def _names_a_link(sites: SiteSet, indice_key: Hashable) -> bool:
+    link = None if indice_key is None else sites.link
+    while link is not None and link.indice_key != indice_key:
+        link = link.parent.link
+    return link is not None
+
+
+def _checked_link(link: Link | None, geometry: tuple[Any, ...], indice_key: Hashable) -> Link:
+    if link is None:
+        raise ValueError(
+            "An inverse convolution undoes the latest layer that changed the sites, but x has no "
+            "link to one. Apply a strided layer first; selecting samples, joining batches, "
+            "changing coords and clear_spatial_cache drop the link."
+        )
+    if indice_key is not None and indice_key != link.indice_key:
+        raise ValueError(
+            f"indice_key is {indice_key!r}, but the latest layer that changed the sites has "
+            f"{link.indice_key!r}. Undo layers in reverse order, or leave indice_key out."
+        )
+    window = link.rule.window
+    expected = (window.kernel, window.stride, window.dilation)
+    if geometry != expected:
+        raise ValueError(
+            f"An inverse convolution must repeat the (kernel_size, stride, dilation) of the layer "
+            f"that it undoes, {expected}; got {geometry}."
+        )
+    return link
+
+
+def grouped_weight(
+    x: SparseBase, feats: Array, weight: Array, bias: Array | None, groups: int, inverse: bool
+) -> Array:
+    """Check the operands, and view `weight` as a backend's (G, C_out / G, K, C_in / G)."""
+    framework = x._framework
+    if not framework.is_floating(feats) or feats.itemsize < 2:
+        raise TypeError(
+            f"feats must be float16, bfloat16, float32 or float64, got {feats.dtype}. Cast x."
+        )
+    parameters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+    for name, parameter in parameters.items():
+        framework.check_array(name, parameter)
+        framework.check_same_device(name, parameter, "feats", feats)
+        if parameter.dtype != feats.dtype:
+            raise TypeError(
+                f"{name} is {parameter.dtype} but feats is {feats.dtype}. "
+                "Cast the layer or the tensor so that they agree."
+            )
+    groups = checked_int("groups", groups)
+    if weight.ndim != 5 or 0 in weight.shape or weight.shape[0] % groups:
+        first, last = ("C_in", "C_out") if inverse else ("C_out", "C_in")
+        raise ValueError(
+            f"weight must have shape ({first}, Kx, Ky, Kz, {last} / groups), with no empty axis "
+            f"and {first} a multiple of groups = {groups}; got {tuple(weight.shape)}."
+        )
+    grouped = weight.reshape((groups, weight.shape[0] // groups, -1, weight.shape[4]))
+    if inverse:
+        grouped = grouped.swapaxes(1, 3)
+    out_channels, in_channels = groups * grouped.shape[1], groups * grouped.shape[3]
+    if tuple(feats.shape[1:]) != (in_channels,):
+        raise ValueError(
+            f"feats must have shape (N, {in_channels}) to match the layer's input channels, "
+            f"got {tuple(feats.shape)}."
+        )
+    if bias is not None and tuple(bias.shape) != (out_channels,):
+        raise ValueError(f"bias must have shape ({out_channels},), got {tuple(bias.shape)}.")
+    return grouped
+
+
+class ConvSettings:
+    """The arguments of a convolution layer, checked. Mixed into each framework's module."""
+
+    def _configure(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any,
+        dilation: Any,
+        padding: Any,
+        indice_key: Hashable,
+        groups: int,
+    ) -> None:
+        window = Window.strided(kernel_size, stride, padding, dilation)
+        self.in_channels = checked_int("in_channels", in_channels)
+        self.out_channels = checked_int("out_channels", out_channels)
+        self.groups = checked_int("groups", groups)
+        if self.in_channels % self.groups or self.out_channels % self.groups:
+            raise ValueError(
+                f"groups must divide in_channels = {in_channels} and out_channels = "
+                f"{out_channels}, got {groups}."
+            )
+        self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
+        self.padding = None if padding is None else window.padding
+        self.indice_key = indice_key
+
+    def _weight_shape(self, inverse: bool) -> tuple[int, ...]:
+        first, last = self.out_channels, self.in_channels
+        if inverse:
+            first, last = last, first
+        return (first, *self.kernel_size, last // self.groups)
+
+    def _describe(self, has_bias: bool) -> str:
+        defaults = {"stride": UNIT, "dilation": UNIT, "padding": None, "indice_key": None}
+        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
+        for name, default in (defaults | {"groups": 1}).items():
+            if getattr(self, name) != default:
+                parts.append(f"{name}={getattr(self, name)!r}")
+        return ", ".join(parts if has_bias else [*parts, "bias=False"])
+
+
+def initial_bound(weight_shape: tuple[int, ...]) -> float:
+    """Weights and biases start uniform between plus and minus this, as in PyTorch."""
+    return 1 / math.sqrt(math.prod(weight_shape[1:]))

@@ -1,0 +1,63 @@
+"""The kernels' entry points, which see to empty, strided and oddly typed operands.
+
+`precision` names the dtype of the features; bfloat16 ones come as uint16. Weights, biases and
+weight gradients are float32, or float64 beside float64 features. `out` is contiguous.
+"""
+
+import numpy as np
+
+from .._neighbours import NeighbourTable
+from . import gather_multiply as _forward
+from . import weight_gradient as _backward
+from .search import search
+from .teams import Team
+from .vectors import CONVERTS_FLOAT16
+
+__all__ = ["gather_multiply", "search", "weight_gradient"]
+
+
+def gather_multiply(
+    team: Team,
+    precision: str,
+    feats: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    table: NeighbourTable,
+    mirrored: bool,
+    out: np.ndarray,
+) -> None:
+    _check_rows(feats, table.source_count, weight.shape[0] * weight.shape[3])
+    _check_rows(out, table.target_count, weight.shape[0] * weight.shape[1])
+    if table.target_count == 0:
+        return
+    if precision == "float16" and not CONVERTS_FLOAT16:
+        wide = np.empty(out.shape, np.float32)
+        gather_multiply(team, "float32", feats.astype("f4"), weight, bias, table, mirrored, wide)
+        with np.errstate(over="ignore"):
+            out[:] = wide
+    else:
+        feats = np.ascontiguousarray(feats)
+        _forward.gather_multiply(team, precision, feats, weight, bias, table, mirrored, out)
+
+
+def weight_gradient(
+    team: Team,
+    precision: str,
+    target_feats: np.ndarray,
+    source_feats: np.ndarray,
+    table: NeighbourTable,
+    out: np.ndarray,
+) -> None:
+    _check_rows(source_feats, table.source_count, out.shape[0] * out.shape[3])
+    _check_rows(target_feats, table.target_count, out.shape[0] * out.shape[1])
+    dtype = None
+    if precision == "float16" and not CONVERTS_FLOAT16:
+        precision = dtype = "float32"
+    targets, sources = (np.ascontiguousarray(f, dtype) for f in (target_feats, source_feats))
+    _backward.weight_gradient(team, precision, targets, sources, table, out)
+
+
+def _check_rows(feats: np.ndarray, rows: int, channels: int) -> None:
+    # The last check before code that has none.
+    if feats.shape != (rows, channels):
+        raise ValueError(f"A kernel needs features of shape {(rows, channels)}, got {feats.shape}.")

@@ -1,0 +1,256 @@
+"""Explicit vector code: the register tile, and row copies that change precision.
+
+Numba has no half types, so kernels see float16 as int16 and bfloat16 as uint16.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+# By precision: the dtype that kernels see, and the one that they compute in.
+DTYPES = {
+    "float16": (np.int16, np.float32),
+    "bfloat16": (np.uint16, np.float32),
+    "float32": (np.float32, np.float32),
+    "float64": (np.float64, np.float64),
+}
+
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
+# Without the instructions, LLVM calls a runtime helper that Numba may not link.
+CONVERTS_FLOAT16 = _IS_ARM or "+f16c" in _FEATURES.split(",")
+
+
+def _tile_shape() -> tuple[int, int]:
+    """Rows and bytes per row: as many sums as the registers hold beside one row of operands."""
+    features = _FEATURES.split(",")
+    if "+avx512f" in features:
+        return 8, 128
+    if "+fma" in features or _IS_ARM:
+        return 6, 64
+    return 4, 64 if "+avx" in features else 32
+
+
+TILE_ROWS, _TILE_BYTES = _tile_shape()
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+def tile_columns(dtype: Any) -> int:
+    return _TILE_BYTES // np.dtype(dtype).itemsize
+
+
+class _Buffer:
+    """A flat array inside generated code."""
+
+    def __init__(self, context: Any, builder: Any, array_type: Any, value: Any) -> None:
+        self._context, self._builder = context, builder
+        self._array = context.make_array(array_type)(context, builder, value)
+        self.dtype = array_type.dtype
+        self.element = context.get_data_type(self.dtype)
+
+    def pointer(self, offset: Any, width: int = 1) -> Any:
+        builder = self._builder
+        if self._context.enable_boundscheck:
+            for index in (offset, builder.add(offset, _I64(width - 1))):
+                cgutils.do_boundscheck(self._context, builder, index, self._array.nitems)
+        return builder.gep(self._array.data, [offset], inbounds=True)
+
+    def item(self, offset: Any) -> Any:
+        return self._builder.load(self.pointer(offset))
+
+    def load(self, offset: Any, width: int) -> Any:
+        return self._builder.load(self._vector_pointer(offset, width), align=1)
+
+    def store(self, vector: Any, offset: Any) -> None:
+        self._builder.store(vector, self._vector_pointer(offset, vector.type.count), align=1)
+
+    def _vector_pointer(self, offset: Any, width: int) -> Any:
+        vector = ir.VectorType(self.element, width)
+        return self._builder.bitcast(self.pointer(offset, width), vector.as_pointer())
+
+
+def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    return [
+        _Buffer(context, builder, kind, value) if isinstance(kind, types.Array) else value
+        for kind, value in zip(signature.args, values, strict=True)
+    ]
+
+
+def _signature(*arguments: Any) -> Any:
+    return types.void(*(a if isinstance(a, types.Array) else types.int64 for a in arguments))
+
+
+def _splat(builder: Any, scalar: Any, width: int) -> Any:
+    undefined = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
+    first = builder.insert_element(undefined, scalar, _I32(0))
+    return builder.shuffle_vector(first, undefined, ir.Constant(ir.VectorType(_I32, width), None))
+
+
+def _multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    vector = addend.type
+    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
+    kind = ir.FunctionType(vector, [vector] * 3)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, name), [left, right, addend]
+    )
+
+
+@intrinsic
+def multiply_tiles(
+    typing_context: Any,
+    rows: Any,
+    panels: Any,
+    depth: Any,
+    a: Any,
+    a_starts: Any,
+    a_shift: Any,
+    a_step: Any,
+    b: Any,
+    b_start: Any,
+    b_panel_step: Any,
+    c: Any,
+    c_starts: Any,
+    c_shift: Any,
+) -> Any:
+    """Add a product of 1 to TILE_ROWS rows and `panels` panels of W = `tile_columns` columns:
+
+    c[c_starts[r] + c_shift + p * W + w] +=
+        sum_d a[a_starts[r] + a_shift + d * a_step] * b[b_start + p * b_panel_step + d * W + w]
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows, *operands = _operands(context, builder, signature, values)
+        done = builder.append_basic_block("tiles.done")
+        switch = builder.switch(rows, done)
+        for count in range(1, TILE_ROWS + 1):
+            block = builder.append_basic_block(f"tiles.{count}")
+            switch.add_case(_I64(count), block)
+            builder.position_at_end(block)
+            _generate_tiles(builder, count, *operands)
+            builder.branch(done)
+        builder.position_at_end(done)
+        return context.get_dummy_value()
+
+    left, right = (a, a_starts, a_shift, a_step), (b, b_start, b_panel_step)
+    return _signature(rows, panels, depth, *left, *right, c, c_starts, c_shift), generate
+
+
+def _generate_tiles(builder: Any, rows: int, panels: Any, depth: Any, *operands: Any) -> None:
+    a, a_starts, a_shift, a_step, b, b_start, b_panel_step, c, c_starts, c_shift = operands
+    add, mul = builder.add, builder.mul
+    width = _TILE_BYTES * 8 // c.dtype.bitwidth
+    zero = ir.Constant(ir.VectorType(c.element, width), None)
+    sums = [cgutils.alloca_once(builder, zero.type) for _ in range(rows)]
+    a_rows = [add(a_starts.item(_I64(row)), a_shift) for row in range(rows)]
+    with cgutils.for_range(builder, panels) as panel:
+        b_panel = add(b_start, mul(panel.index, b_panel_step))
+        for total in sums:
+            builder.store(zero, total)
+
+        def accumulate(level: Any) -> None:
+            right = b.load(add(b_panel, mul(level, _I64(width))), width)
+            for a_row, total in zip(a_rows, sums, strict=True):
+                left = _splat(builder, a.item(add(a_row, mul(level, a_step))), width)
+                builder.store(_multiply_add(builder, left, right, builder.load(total)), total)
+
+        unroll = 4 if rows == TILE_ROWS else 1
+        rounds = builder.udiv(depth, _I64(unroll))
+        with cgutils.for_range(builder, rounds) as loop:
+            for step in range(unroll):
+                accumulate(add(mul(loop.index, _I64(unroll)), _I64(step)))
+        if unroll > 1:
+            with cgutils.for_range(builder, depth, start=mul(rounds, _I64(unroll))) as loop:
+                accumulate(loop.index)
+
+        c_panel = add(c_shift, mul(panel.index, _I64(width)))
+        for row, total in enumerate(sums):
+            offset = add(c_starts.item(_I64(row)), c_panel)
+            c.store(builder.fadd(c.load(offset, width), builder.load(total)), offset)
+
+
+@intrinsic
+def copy_row(
+    typing_context: Any,
+    count: Any,
+    source: Any,
+    source_start: Any,
+    target: Any,
+    target_start: Any,
+    target_panel_step: Any,
+) -> Any:
+    """Copy `count` values, converting them. Each panel of them lands one step after the last."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        count, source, source_start, target, target_start, step = _operands(
+            context, builder, signature, values
+        )
+        add, mul = builder.add, builder.mul
+        width = _TILE_BYTES * 8 // max(source.dtype.bitwidth, target.dtype.bitwidth)
+
+        def move(panel: Any, lane: Any, lanes: int) -> None:
+            vector = source.load(add(add(source_start, mul(panel, _I64(width))), lane), lanes)
+            vector = _convert(builder, vector, source.dtype, target.dtype)
+            target.store(vector, add(add(target_start, mul(panel, step)), lane))
+
+        panels = builder.udiv(count, _I64(width))
+        with cgutils.for_range(builder, panels) as loop:
+            _keep_rolled(builder)
+            move(loop.index, _I64(0), width)
+        with cgutils.for_range(builder, builder.urem(count, _I64(width))) as loop:
+            _keep_rolled(builder)
+            move(panels, loop.index, 1)
+        return context.get_dummy_value()
+
+    return _signature(
+        count, source, source_start, target, target_start, target_panel_step
+    ), generate
+
+
+def _keep_rolled(builder: Any) -> None:
+    """Stop LLVM from unrolling a short loop, or turning it into a call to memcpy."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
+def _convert(builder: Any, vector: Any, source: Any, target: Any) -> Any:
+    if source == target:
+        return vector
+    half, single, short, word = (
+        ir.VectorType(element, vector.type.count)
+        for element in (ir.HalfType(), ir.FloatType(), ir.IntType(16), _I32)
+    )
+
+    def words(value: int) -> Any:
+        return ir.Constant(word, [value] * word.count)
+
+    if source == types.int16:
+        return builder.fpext(builder.bitcast(vector, half), single)
+    if target == types.int16:
+        return builder.bitcast(builder.fptrunc(vector, half), short)
+    if source == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(vector, word), words(16)), single)
+    # To bfloat16: round to nearest, ties to even. The carry could turn a NaN into a zero.
+    bits = builder.bitcast(vector, word)
+    odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, words(0x7FFF)), odd), words(16))
+    is_nan = builder.fcmp_unordered("uno", vector, vector)
+    return builder.trunc(builder.select(is_nan, words(0x7FC0), rounded), short)
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
+    """Start loading the cache line of `array[offset]`. Harmless out of bounds."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, values[0]).data
+        address = builder.bitcast(builder.gep(data, [values[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+        return context.get_dummy_value()
+
+    return _signature(array, offset), generate

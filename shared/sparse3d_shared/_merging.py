@@ -1,0 +1,164 @@
+"""Merging rows that fall on one site: duplicate coordinates, and points in a voxel."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ._checks import check_choice, check_row_count, checked_int, per_axis
+from ._framework import NUMPY, Array, Framework
+from ._geometry import check_coords, int32_coords
+from ._keys import Box, check_int32_range
+from ._plan_ops import PlanArray, PlanOps, inverse_permutation, run_starts
+from ._sites import SiteSet, check_batch_indices
+
+MERGES = ("mean", "sum", "max")
+
+
+class Merge:
+    """Which rows share a site. Sites are sorted by (batch, x, y, z)."""
+
+    def __init__(self, ops: PlanOps, coords: PlanArray, batch_size: int | None = None) -> None:
+        rows = SiteSet(ops, coords, batch_size)
+        lows, highs = rows.bounds()
+        box = Box.spanning(rows.batch_size, lows[1:], highs[1:])
+        keys, self._order = ops.sort(box.keys(ops, coords), box.volume)
+        is_start = run_starts(ops, keys)
+        self._starts = ops.nonzero(is_start)
+        ends = ops.xp.concatenate([self._starts, ops.full((1,), len(keys))])[1:]
+        self._counts = ends - self._starts
+        self.sites = SiteSet(ops, coords[self._order[self._starts]], rows.batch_size)
+        self.site_of_row = ops.full((len(keys),), 0)
+        self.site_of_row[self._order] = ops.xp.cumsum(is_start, 0) - 1
+
+    def apply(self, framework: Framework, feats: Array, reduce: str) -> Array:
+        """One row per site. Differentiable, and made of gathers alone so that it repeats."""
+        xp, ops = framework.xp, self.sites.ops
+        if reduce == "mean" and not framework.is_floating(feats):
+            feats = framework.astype(feats, xp.float32)
+        if len(self._counts) == 0:
+            return feats
+        values, channel_axes = framework.widened(feats), (1,) * (feats.ndim - 1)
+        parts, members = [], []
+        # Sites with similar counts are reduced together, padded to at most twice their rows.
+        for power in range((int(self._counts.max()) - 1).bit_length() + 1):
+            width = 1 << power
+            sites = ops.nonzero((self._counts <= width) & (self._counts > width // 2))
+            if len(sites) == 0:
+                continue
+            counts, slots = self._counts[sites][:, None], ops.arange(width)[None, :]
+            real = slots < counts
+            rows = self._order[self._starts[sites][:, None] + ops.xp.where(real, slots, 0)]
+            block = framework.take(values, framework.from_plan(rows.reshape(-1), feats))
+            block = block.reshape((len(sites), width, *feats.shape[1:]))
+            if reduce != "max":
+                real = framework.from_plan(real.reshape((*real.shape, *channel_axes)), feats)
+                block = xp.where(real, block, framework.zeros((), block))
+            part = framework.reduce("max" if reduce == "max" else "sum", block, (1,))
+            if reduce == "mean":
+                counts = framework.from_plan(counts.reshape((-1, *channel_axes)), feats)
+                part = part / framework.astype(counts, part.dtype)
+            parts.append(part)
+            members.append(sites)
+        ranks = inverse_permutation(ops, ops.xp.concatenate(members))
+        merged = framework.take(xp.concatenate(parts), framework.from_plan(ranks, feats))
+        return framework.astype(merged, feats.dtype) if framework.is_floating(feats) else merged
+
+
+def merge_rows(
+    framework: Framework, feats: Array, coords: Array, reduce: str
+) -> tuple[Array, Array]:
+    check_choice("reduce", reduce, MERGES)
+    check_coords(framework, coords)
+    _check_one_row_each(framework, feats, coords.shape[0], "coords")
+    framework.check_same_device("feats", feats, "coords", coords)
+    merge = Merge(framework.plan_ops(coords), framework.to_plan(int32_coords(framework, coords)))
+    return merge.apply(framework, feats, reduce), framework.from_plan(merge.sites.coords, coords)
+
+
+def voxelize_points(
+    framework: Framework,
+    points: Any,
+    feats: Any,
+    voxel_size: Any,
+    origin: Any,
+    batch: Any,
+    batch_size: int | None,
+    reduce: str,
+) -> tuple[Array, SiteSet, Array]:
+    """Voxel features, their sites and each point's voxel. Any array may be a NumPy array."""
+    check_choice("reduce", reduce, MERGES)
+    given = [array for array in (feats, points) if isinstance(array, framework.array_type)]
+    like = given[0] if given else framework.xp.zeros((0,))
+    ops = framework.plan_ops(like)
+    cells = ops.adopt(_cells(_owner(framework, points), points, voxel_size, origin))
+    coords = ops.full((len(cells), 4), 0, "int32")
+    coords[:, 1:] = cells
+    if batch_size is not None:
+        batch_size = checked_int("batch_size", batch_size, 0)
+        check_batch_indices(0, batch_size - 1, None)
+    if batch is not None:
+        coords[:, 0] = ops.adopt(_batch_column(_owner(framework, batch), batch, len(cells)))
+    elif batch_size is None:
+        batch_size = 1
+    merge = Merge(ops, coords, batch_size)
+
+    if feats is None:
+        merged = framework.from_plan(np.ones((len(merge.sites), 1), np.float32), like)
+    else:
+        _check_one_row_each(_owner(framework, feats), feats, len(cells), "points")
+        if isinstance(feats, np.ndarray) and framework is not NUMPY:
+            feats = framework.from_plan(feats.astype(np.float32), like)
+        merged = merge.apply(framework, feats, reduce)
+    return merged, merge.sites, framework.from_plan(merge.site_of_row, like)
+
+
+def _owner(framework: Framework, array: Any) -> Framework:
+    return NUMPY if isinstance(array, np.ndarray) else framework
+
+
+def _cells(framework: Framework, points: Any, voxel_size: Any, origin: Any) -> PlanArray:
+    """`floor((points - origin) / voxel_size)`, computed in float64."""
+    framework.check_array("points", points)
+    if points.ndim != 2 or points.shape[1] != 3:
+        raise ValueError(f"points must have shape (N, 3), got {tuple(points.shape)}.")
+    check_row_count("points", points.shape[0])
+    sizes = np.array(per_axis("voxel_size", voxel_size), np.float64)
+    corner = np.array(per_axis("origin", origin), np.float64)
+    if not (np.isfinite(sizes).all() and (sizes > 0).all()):
+        raise ValueError(f"voxel_size must be positive and finite, got {voxel_size!r}.")
+    if not np.isfinite(corner).all():
+        raise ValueError(f"origin must be finite, got {origin!r}.")
+    ops = framework.plan_ops(points)
+    positions = ops.astype(framework.to_plan(framework.widened(points)), "float64")
+    cells = ops.xp.floor((positions - ops.adopt(corner)) / ops.adopt(sizes))
+    if len(cells):
+        lows, highs = ops.column_bounds(cells)
+        if not all(map(math.isfinite, lows + highs)):
+            row = int(ops.nonzero(~ops.xp.isfinite(cells).all(1))[0])
+            raise ValueError(
+                f"points must be finite, but row {row} is {positions[row].tolist()}. "
+                "Drop such rows first."
+            )
+        remedy = "Pass an origin near the points, or a larger voxel_size."
+        check_int32_range("Voxel coordinates", lows, highs, remedy)
+    return ops.astype(cells, "int32")
+
+
+def _batch_column(framework: Framework, batch: Any, rows: int) -> PlanArray:
+    framework.check_array("batch", batch)
+    if not framework.is_integer(batch) or tuple(batch.shape) != (rows,):
+        raise ValueError(
+            f"batch must hold one integer per point, shape ({rows},); "
+            f"got {batch.dtype} of shape {tuple(batch.shape)}."
+        )
+    return framework.to_plan(int32_coords(framework, batch[:, None]))[:, 0]
+
+
+def _check_one_row_each(framework: Framework, feats: Any, rows: int, other: str) -> None:
+    framework.check_array("feats", feats)
+    if feats.ndim == 0 or feats.shape[0] != rows:
+        raise ValueError(
+            f"feats must have a row for each of the {rows} rows of {other}, "
+            f"got shape {tuple(feats.shape)}."
+        )

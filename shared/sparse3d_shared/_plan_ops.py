@@ -1,0 +1,101 @@
+"""The array operations that planners are written against, and their NumPy form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# A NumPy array, or a framework's tensor where planning runs on the device.
+PlanArray = Any
+
+
+@dataclass(frozen=True)
+class PlanOps:
+    """Integer array operations on the host. A front end subclasses it to plan on a device.
+
+    Beyond these methods a planner uses only operators, indexing, `reshape`, `tolist`, and the
+    functions of `xp` that NumPy and PyTorch spell alike (`where`, `clip`, `stack`, ...).
+    Instances that are equal hold their arrays in the same place.
+    """
+
+    @property
+    def xp(self) -> Any:
+        return np
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows a planner should work on at once."""
+        return 1 << 15
+
+    def adopt(self, array: PlanArray) -> PlanArray:
+        """`array`, from wherever it was planned, as an array of this kind. May share memory."""
+        return array if isinstance(array, np.ndarray) else array.cpu().numpy()
+
+    def copy(self, array: PlanArray) -> PlanArray:
+        return np.array(array, order="C")
+
+    def astype(self, array: PlanArray, dtype: str) -> PlanArray:
+        return array.astype(dtype, copy=False)
+
+    def arange(self, count: int) -> PlanArray:
+        return np.arange(count, dtype=np.int64)
+
+    def full(self, shape: Sequence[int], value: int, dtype: str = "int64") -> PlanArray:
+        return np.full(shape, value, dtype)
+
+    def equal(self, left: PlanArray, right: PlanArray) -> bool:
+        return np.array_equal(left, right)
+
+    def nonzero(self, mask: PlanArray) -> PlanArray:
+        return np.flatnonzero(mask)
+
+    def bincount(self, values: PlanArray, length: int) -> PlanArray:
+        return np.bincount(values, minlength=length)
+
+    def searchsorted(self, ascending: PlanArray, queries: PlanArray) -> PlanArray:
+        return np.searchsorted(ascending, queries)
+
+    def column_bounds(self, rows: PlanArray) -> tuple[list[Any], list[Any]]:
+        """Each column's least and greatest value, for one row or more."""
+        # NumPy reduces a narrow array along its rows several times slower than a wide one.
+        width, folded = rows.shape[1], len(rows) // 256 * 256
+        if folded:
+            wide = rows[:folded].reshape(-1, 256 * width)
+            extremes = wide.min(0).reshape(-1, width), wide.max(0).reshape(-1, width)
+            rows = np.concatenate([*extremes, rows[folded:]])
+        return rows.min(0).tolist(), rows.max(0).tolist()
+
+    def sort(self, keys: PlanArray, limit: int) -> tuple[PlanArray, PlanArray]:
+        """Stable sort of int64 keys in [0, limit): the sorted keys and the row of each."""
+        row_bits = len(keys).bit_length()
+        if limit << row_bits >= 2**63:
+            order = np.argsort(keys, kind="stable")
+            return keys[order], order
+        # Sorting values is vectorised and argsort is not, so the row rides in the low bits.
+        tagged = keys << row_bits
+        tagged |= self.arange(len(keys))
+        tagged.sort()
+        return tagged >> row_bits, tagged & ((1 << row_bits) - 1)
+
+    def distinct_keys(self, keys: PlanArray) -> PlanArray:
+        """The distinct non-negative keys, ascending."""
+        kept = keys[keys >= 0]
+        kept.sort()
+        return kept[run_starts(self, kept)]
+
+
+HOST = PlanOps()
+
+
+def run_starts(ops: PlanOps, ascending: PlanArray) -> PlanArray:
+    """A mask of the first element of each run of equal values."""
+    starts = ops.full((len(ascending),), 1, "bool")
+    starts[1:] = ascending[1:] != ascending[:-1]
+    return starts
+
+
+def inverse_permutation(ops: PlanOps, order: PlanArray) -> PlanArray:
+    inverse = ops.full((len(order),), 0)
+    inverse[order] = ops.arange(len(order))
+    return inverse
