@@ -1,0 +1,193 @@
+"""Submanifold, strided and inverse convolution."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparse3d_shared._convolution import (
+    ConvPlan,
+    ConvSettings,
+    grouped_weight,
+    initial_bound,
+    plan_convolution,
+    plan_inverse,
+)
+from sparse3d_shared._neighbours import Search
+
+from ._backends import backend_for
+from ._products import gather_multiply, is_autocasting
+from ._tensors import SparseTensor
+
+Size = int | Sequence[int]
+
+
+def sparse_conv3d(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Size = 1,
+    dilation: Size = 1,
+    padding: Size | None = None,
+    indice_key: Hashable = None,
+    *,
+    groups: int = 1,
+) -> SparseTensor:
+    """`SparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
+
+    def plan(search: Search) -> ConvPlan:
+        return plan_convolution(x, weight.shape[1:4], stride, dilation, padding, indice_key, search)
+
+    return _convolve(x, weight, bias, groups, False, plan)
+
+
+def sparse_inverse_conv3d(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Size = 1,
+    dilation: Size = 1,
+    indice_key: Hashable = None,
+    *,
+    groups: int = 1,
+) -> SparseTensor:
+    """`SparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
+
+    def plan(search: Search) -> ConvPlan:
+        return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search)
+
+    return _convolve(x, weight, bias, groups, True, plan)
+
+
+def backend_name(x: SparseTensor) -> str:
+    """The name of the backend that a convolution of `x` would use now."""
+    SparseTensor._check_instance("x", x)
+    return backend_for(x.feats).name
+
+
+def _convolve(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    groups: int,
+    inverse: bool,
+    make_plan: Callable[[Search], ConvPlan],
+) -> SparseTensor:
+    SparseTensor._check_instance("x", x)
+    feats = x.feats
+    if is_autocasting(feats.device):
+        dtype = torch.get_autocast_dtype(feats.device.type)
+        feats, weight, bias = (_autocast(operand, dtype) for operand in (feats, weight, bias))
+    weight = grouped_weight(x, feats, weight, bias, groups, inverse)
+    backend = backend_for(feats)
+    plan = make_plan(backend.search)
+    return plan.output(x, gather_multiply(feats, weight, bias, plan.neighbours, backend))
+
+
+def _autocast(operand: Any, dtype: torch.dtype) -> Any:
+    is_float = isinstance(operand, torch.Tensor) and operand.is_floating_point()
+    return operand.to(dtype) if is_float and operand.dtype != torch.float64 else operand
+
+
+class _Convolution(nn.Module, ConvSettings):
+    def _make_parameters(self, bias: bool, inverse: bool) -> None:
+        self.weight = nn.Parameter(torch.empty(self._weight_shape(inverse)))
+        self.bias: nn.Parameter | None
+        self.register_parameter(
+            "bias", nn.Parameter(torch.empty(self.out_channels)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = initial_bound(tuple(self.weight.shape))
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return self._describe(self.bias is not None)
+
+
+class SparseConv3d(_Convolution):
+    """Dense `conv3d`, read at the active sites.
+
+    Per axis, `y[o] = bias + sum_k weight[:, k, :] @ x[o * stride - padding + k * dilation]`.
+    With stride 1 and no padding given, the layer is submanifold: it keeps the input's sites and
+    order. Otherwise it outputs every site whose window holds an input, sorted.
+
+    Args:
+        in_channels: C_in.
+        out_channels: C_out.
+        kernel_size: An int or three, as are `stride`, `dilation` and `padding`.
+        stride: The step between windows.
+        dilation: The step between taps.
+        padding: Default: `(K // 2) * dilation` if submanifold, else `((K - 1) // 2) * dilation`.
+        bias: Whether to add a learned (C_out,) `bias`.
+        indice_key: A name that the matching inverse layer can check. Never needed for caching.
+        groups: Independent groups of channels. `weight` is (C_out, Kx, Ky, Kz, C_in / groups).
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        padding: Size | None = None,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        self._configure(
+            in_channels, out_channels, kernel_size, stride, dilation, padding, indice_key, groups
+        )
+        self._make_parameters(bias, inverse=False)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        return sparse_conv3d(x, self.weight, self.bias, *geometry, groups=self.groups)
+
+
+class SparseInverseConv3d(_Convolution):
+    """Dense `conv_transpose3d`, read at the sites that the latest strided layer started from.
+
+    Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
+    The kernel size, stride and dilation must be that layer's, and the padding is taken from it.
+    With stride 1 the sites stay, unless `indice_key` names a layer that changed them.
+
+    Args:
+        in_channels: C_in.
+        out_channels: C_out.
+        kernel_size: An int or three, as are `stride` and `dilation`.
+        stride: The step between windows.
+        dilation: The step between taps.
+        bias: Whether to add a learned (C_out,) `bias`.
+        indice_key: If given, the layer that is undone must have the same one.
+        groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        self._configure(
+            in_channels, out_channels, kernel_size, stride, dilation, None, indice_key, groups
+        )
+        self._make_parameters(bias, inverse=True)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        geometry = self.stride, self.dilation, self.indice_key
+        return sparse_inverse_conv3d(x, self.weight, self.bias, *geometry, groups=self.groups)

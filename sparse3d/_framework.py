@@ -1,0 +1,134 @@
+"""PyTorch's side of the shared tensor logic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparse3d_shared._framework import Framework
+from sparse3d_shared._plan_ops import HOST, PlanArray, PlanOps
+
+from ._bridge import from_numpy, to_numpy
+
+
+@dataclass(frozen=True)
+class DevicePlanOps(PlanOps):
+    """Planning in PyTorch operations, so that coordinates stay on their GPU."""
+
+    device: torch.device
+
+    @property
+    def xp(self) -> Any:
+        return torch
+
+    @property
+    def chunk_rows(self) -> int:
+        return 1 << 21
+
+    def adopt(self, array: PlanArray) -> torch.Tensor:
+        if isinstance(array, np.ndarray):
+            return from_numpy(array, self.device)
+        return array.to(self.device)
+
+    def copy(self, array: torch.Tensor) -> torch.Tensor:
+        return array.clone(memory_format=torch.contiguous_format)
+
+    def astype(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
+        return array.to(getattr(torch, dtype))
+
+    def arange(self, count: int) -> torch.Tensor:
+        return torch.arange(count, device=self.device)
+
+    def full(self, shape: Sequence[int], value: int, dtype: str = "int64") -> torch.Tensor:
+        return torch.full(tuple(shape), value, dtype=getattr(torch, dtype), device=self.device)
+
+    def equal(self, left: torch.Tensor, right: torch.Tensor) -> bool:
+        return torch.equal(left, right)
+
+    def nonzero(self, mask: torch.Tensor) -> torch.Tensor:
+        return mask.nonzero()[:, 0]
+
+    def bincount(self, values: torch.Tensor, length: int) -> torch.Tensor:
+        return torch.bincount(values, minlength=length)
+
+    def searchsorted(self, ascending: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+        return torch.searchsorted(ascending, queries)
+
+    def column_bounds(self, rows: torch.Tensor) -> tuple[list[Any], list[Any]]:
+        lows, highs = torch.stack(torch.aminmax(rows, dim=0)).tolist()
+        return lows, highs
+
+    def sort(self, keys: torch.Tensor, limit: int) -> tuple[torch.Tensor, torch.Tensor]:
+        ascending, order = torch.sort(keys, stable=True)
+        return ascending, order
+
+    def distinct_keys(self, keys: torch.Tensor) -> torch.Tensor:
+        # One certain -1, to be cut from the front, spares a second wait for the device.
+        return torch.unique(torch.cat([keys, keys.new_full((1,), -1)]))[1:]
+
+
+class _Torch(Framework):
+    xp = torch
+    array_type = torch.Tensor
+    array_name = "torch.Tensor"
+    conversion = "torch.as_tensor"
+
+    def device(self, array: torch.Tensor) -> torch.device:
+        return array.device
+
+    def is_floating(self, array: torch.Tensor) -> bool:
+        return array.is_floating_point()
+
+    def is_integer(self, array: torch.Tensor) -> bool:
+        return not (array.is_floating_point() or array.is_complex() or array.dtype == torch.bool)
+
+    def astype(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return array.to(dtype)
+
+    def zeros(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+        return like.new_zeros(tuple(shape))
+
+    def take(self, array: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return array.index_select(0, rows)
+
+    def split(self, array: torch.Tensor, lengths: Sequence[int]) -> list[torch.Tensor]:
+        return list(array.split(list(lengths))) if lengths else []
+
+    def reduce(
+        self, op: str, array: torch.Tensor, axes: tuple[int, ...], keepdims: bool = False
+    ) -> torch.Tensor:
+        if op != "prod":
+            return getattr(torch, "amax" if op == "max" else op)(array, axes, keepdims)
+        for axis in sorted(axes, reverse=True):
+            array = array.prod(axis, keepdims)
+        return array
+
+    def plan_ops(self, like: torch.Tensor) -> PlanOps:
+        # Not on MPS, where `unique` and `%` have been wrong above 2^24.
+        return DevicePlanOps(like.device) if like.is_cuda else HOST
+
+    def to_plan(self, array: torch.Tensor) -> PlanArray:
+        array = array.detach()
+        return to_numpy(array) if self.plan_ops(array) == HOST else array
+
+    def from_plan(self, array: PlanArray, like: torch.Tensor) -> torch.Tensor:
+        # The result may be cached, and autograd refuses to save an inference tensor.
+        with torch.inference_mode(False):
+            if isinstance(array, np.ndarray):
+                return from_numpy(array, like.device)
+            return array.to(like.device, copy=array.is_inference())
+
+    def watchable(self, coords: torch.Tensor) -> torch.Tensor:
+        if coords.is_cpu or not coords.is_inference():
+            return coords
+        with torch.inference_mode(False):
+            return coords.clone()
+
+    def version(self, coords: torch.Tensor) -> int | None:
+        # On the CPU, contents also show edits through NumPy and `.data`, which no version counts.
+        return None if coords.is_cpu else coords._version
+
+
+TORCH = _Torch()

@@ -1,0 +1,130 @@
+"""The tensor classes. Their logic is in the shared layer; this adds PyTorch's conventions."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from sparse3d_shared._sparse import SparseBase
+from sparse3d_shared._varlen import VarLenBase
+
+from ._framework import TORCH
+
+Batch = TypeVar("Batch", bound="VarLenTensor")
+Sparse = TypeVar("Sparse", bound="SparseTensor")
+
+
+class VarLenTensor(VarLenBase):
+    """Rows of features, split into samples of any lengths.
+
+    Args:
+        feats: (N, *C) features.
+        layout: Each sample's slice of the rows, in order. Default: one sample.
+    """
+
+    __module__ = "sparse3d"  # The name that stored tensors carry.
+    _framework = TORCH
+
+    @property
+    def shape(self) -> torch.Size:
+        """(B, *C)."""
+        return torch.Size(super().shape)
+
+    def to(self: Batch, *args: Any, **kwargs: Any) -> Batch:
+        """As `torch.Tensor.to`. A dtype applies to the features alone."""
+        args = tuple(arg.feats if isinstance(arg, VarLenTensor) else arg for arg in args)
+        feats = self.feats.to(*args, **kwargs)
+        if feats.device != self.device or kwargs.get("copy"):
+            return self._transferred(feats)
+        return self._with_feats(feats)
+
+    def type(self: Batch, dtype: Any) -> Batch:
+        return self.to(self.feats[:0].type(dtype))
+
+    def cpu(self: Batch) -> Batch:
+        return self.to("cpu")
+
+    def cuda(self: Batch, device: Any = None, non_blocking: bool = False) -> Batch:
+        return self.to(self.feats[:0].cuda(device), non_blocking=non_blocking)
+
+    def half(self: Batch) -> Batch:
+        return self.to(torch.float16)
+
+    def bfloat16(self: Batch) -> Batch:
+        return self.to(torch.bfloat16)
+
+    def float(self: Batch) -> Batch:
+        return self.to(torch.float32)
+
+    def double(self: Batch) -> Batch:
+        return self.to(torch.float64)
+
+    def detach(self: Batch) -> Batch:
+        return self._with_feats(self.feats.detach())
+
+    def clone(self: Batch) -> Batch:
+        """A copy with features and coordinates of its own, which still shares cached maps."""
+        return self._transferred(self.feats.clone())
+
+    def pin_memory(self: Batch) -> Batch:
+        return self._with_feats(self.feats.pin_memory())
+
+
+class SparseTensor(SparseBase, VarLenTensor):
+    """Features on distinct integer sites.
+
+    Args:
+        feats: (N, *C) features, or a dict of "feats" and "coords".
+        coords: (N, 4) integer rows (batch, x, y, z), in any order.
+        shape: (B, *C). Only B is read; it keeps trailing empty samples.
+        spatial_shape: Declares that every site lies in this grid. Strided layers then clip their
+            output as dense convolution would.
+        scale: The size of a voxel, relative to the finest. Default: 1.
+        spatial_cache: First entries for `get_spatial_cache`.
+        data: A dict of "feats" and "coords", in place of both.
+    """
+
+    __module__ = "sparse3d"
+
+    @property
+    def spatial_shape(self) -> torch.Size:
+        """The declared extent, else the largest coordinate + 1."""
+        return torch.Size(super().spatial_shape)
+
+    @classmethod
+    def full(
+        cls,
+        aabb: Sequence[int],
+        dim: Sequence[int],
+        value: Any,
+        dtype: torch.dtype = torch.float32,
+        device: Any = None,
+    ) -> "SparseTensor":
+        """`value` at every site of the inclusive box (x0, y0, z0, x1, y1, z1); `dim` is (B, C)."""
+        return cls._full(aabb, dim, torch.as_tensor(value, dtype=dtype, device=device))
+
+
+def varlen_cat(inputs: Sequence[Batch], dim: int = 0) -> Batch:
+    """Join batches along `dim` 0, or the features of equal layouts along any other."""
+    return VarLenTensor._cat(inputs, dim)  # type: ignore[return-value]
+
+
+def varlen_unbind(input: Batch, dim: int) -> list[Batch]:
+    """The samples for `dim` 0; otherwise the slices of the features along `dim`."""
+    VarLenTensor._check_instance("input", input)
+    return input.unbind(dim)
+
+
+def sparse_cat(inputs: Sequence[Sparse], dim: int = 0) -> Sparse:
+    """Join batches along `dim` 0, or features on the same sites along any other."""
+    return SparseTensor._cat(inputs, dim)  # type: ignore[return-value]
+
+
+def sparse_unbind(input: Sparse, dim: int) -> list[Sparse]:
+    """The samples for `dim` 0; otherwise the slices of the features along `dim`."""
+    SparseTensor._check_instance("input", input)
+    return input.unbind(dim)
+
+
+# Their stored form is plain values and tensors, so `torch.load` can open it with `weights_only`.
+torch.serialization.add_safe_globals([VarLenTensor, SparseTensor])

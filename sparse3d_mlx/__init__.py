@@ -1,0 +1,53 @@
+"""Sparse 3D tensors and convolutions for MLX."""
+
+from sparse3d_shared import BackendWarning, __version__, use_backend
+
+from ._batch_norm import MlxSparseBatchNorm
+from ._convolution import (
+    MlxSparseConv3d,
+    MlxSparseInverseConv3d,
+    mlx_backend_name,
+    mlx_sparse_conv3d,
+    mlx_sparse_inverse_conv3d,
+)
+from ._points import mlx_merge_duplicates, mlx_voxelize
+from ._pointwise import (
+    MlxSparseActivation,
+    MlxSparseGELU,
+    MlxSparseLinear,
+    MlxSparseReLU,
+    MlxSparseSiLU,
+)
+from ._tensors import (
+    MlxSparseTensor,
+    MlxVarLenTensor,
+    mlx_sparse_cat,
+    mlx_sparse_unbind,
+    mlx_varlen_cat,
+    mlx_varlen_unbind,
+)
+
+__all__ = [
+    "BackendWarning",
+    "MlxSparseActivation",
+    "MlxSparseBatchNorm",
+    "MlxSparseConv3d",
+    "MlxSparseGELU",
+    "MlxSparseInverseConv3d",
+    "MlxSparseLinear",
+    "MlxSparseReLU",
+    "MlxSparseSiLU",
+    "MlxSparseTensor",
+    "MlxVarLenTensor",
+    "__version__",
+    "mlx_backend_name",
+    "mlx_merge_duplicates",
+    "mlx_sparse_cat",
+    "mlx_sparse_conv3d",
+    "mlx_sparse_inverse_conv3d",
+    "mlx_sparse_unbind",
+    "mlx_varlen_cat",
+    "mlx_varlen_unbind",
+    "mlx_voxelize",
+    "use_backend",
+]
