@@ -1,0 +1,25 @@
+"""Running a script in a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_python(script, *, absent=(), cwd=None, **environment):
+    """The script's output, with the `absent` packages made unimportable."""
+    prelude = f"import sys; sys.modules.update(dict.fromkeys({list(absent)!r}))\n"
+    environment = {"PYTHONPATH": str(ROOT / "tests"), "SPARSE3D_BACKEND": ""} | environment
+    done = subprocess.run(
+        [sys.executable, "-c", prelude + textwrap.dedent(script)],
+        env=os.environ | {key: str(value) for key, value in environment.items()},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,25 @@
+"""Hypothesis strategies for sites and layer geometry."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+
+def triples(low, high):
+    return st.tuples(*[st.integers(low, high)] * 3)
+
+
+@st.composite
+def site_arrays(draw, low=-4, high=4, max_size=60, min_size=0):
+    site = st.tuples(st.integers(0, 2), *[st.integers(low, high)] * 3)
+    sites = draw(st.lists(site, min_size=min_size, max_size=max_size, unique=True))
+    return np.array(sorted(sites) if draw(st.booleans()) else sites, np.int32).reshape(-1, 4)
+
+
+def geometries():
+    """A kernel, and the stride, dilation and padding as keyword arguments."""
+    options = {
+        "stride": st.just(1) | triples(1, 3),
+        "dilation": st.just(1) | triples(1, 2),
+        "padding": st.none() | triples(0, 2),
+    }
+    return st.tuples(triples(1, 4), st.fixed_dictionaries(options))

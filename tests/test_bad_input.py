@@ -1,0 +1,171 @@
+"""Bad input and the limits: a clear error, at the stated time, with the inputs untouched."""
+
+import numpy as np
+import pytest
+
+from oracle import line
+
+
+def ones(fe, *shape, dtype="float32"):
+    return fe.array(np.ones(shape), dtype)
+
+
+def conv(fe, x, **options):
+    return fe.sparse_conv3d(x, ones(fe, 1, 3, 3, 3, 1), **options)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int16", "uint8", "uint32"])
+def test_other_integer_coordinates_work(fe, backend, dtype):
+    x = fe.SparseTensor(ones(fe, 2, 1), fe.array(line(0, 1).astype(dtype)))
+    assert fe.list(conv(fe, x)) == [2, 2]
+    assert fe.dtype_name(x.coords) == "int32"
+
+
+@pytest.mark.parametrize(
+    ("feats", "coords", "options", "error", "message"),
+    [
+        ((2, 1), np.zeros((2, 4), "f4"), {}, TypeError, "integers.*float32.*voxelize"),
+        ((2, 1), np.zeros((2, 4), bool), {}, TypeError, "integers"),
+        ((2, 1), np.zeros((2, 3), "i4"), {}, ValueError, r"\(N, 4\), got \(2, 3\)"),
+        ((3, 1), line(0, 1), {}, ValueError, "3 rows but coords has 2"),
+        ((), line(0), {}, ValueError, "scalar"),
+        ((1, 1), line(0), {"spatial_shape": (4, 4)}, ValueError, "spatial_shape"),
+        ((1, 1), line(0), {"spatial_shape": (4, 4, 1.5)}, TypeError, "spatial_shape"),
+        ((1, 1), line(0), {"shape": 3}, TypeError, "shape"),
+        ((1, 1), line(0), {"shape": (2**20 + 1, 1)}, ValueError, r"2\^20"),
+        ((1, 1), line(0), {"scale": 0}, ValueError, "scale"),
+    ],
+)
+def test_errors_at_construction(fe, feats, coords, options, error, message):
+    with pytest.raises(error, match=message):
+        fe.SparseTensor(ones(fe, *feats), fe.array(coords), **options)
+
+
+@pytest.mark.parametrize(
+    ("coords", "options", "message"),
+    [
+        ([[-1, 0, 0, 0]], {}, "negative, got -1"),
+        ([[2, 0, 0, 0]], {"shape": (2, 1)}, "index 2 .* size 2"),
+        ([[0, 0, 4, 0]], {"spatial_shape": (4, 4, 4)}, r"\(0, 0, 4, 0\).*\(4, 4, 4\)"),
+        ([[0, -1, 0, 0]], {"spatial_shape": (4, 4, 4)}, "outside"),
+        ([[0, 2**31, 0, 0]], {}, "int32.*2147483648"),
+        ([[2**20, 0, 0, 0]], {}, r"2\^20"),
+        ([[0, 0, 0, 0], [3, 2**20 - 1, 2**20 - 1, 2**20 - 1]], {}, r"2\^62"),
+    ],
+)
+def test_errors_at_first_use_of_geometry(fe, backend, coords, options, message):
+    x = fe.SparseTensor(ones(fe, len(coords), 1), fe.array(coords, "int64"), **options)
+    for stride in (1, 1, 2):
+        with pytest.raises(ValueError, match=message):
+            conv(fe, x, stride=stride)
+
+
+def test_row_limit():
+    torch, sparse3d = pytest.importorskip("torch"), pytest.importorskip("sparse3d")
+    with pytest.raises(ValueError, match=r"2\^31"):
+        sparse3d.SparseTensor(
+            torch.ones(1, 1).expand(2**31, 1), torch.ones(1, 4).int().expand(2**31, 4)
+        )
+
+
+def test_output_coordinates_must_fit(fe):
+    with pytest.raises(ValueError, match="int32"):
+        conv(fe, fe.sparse([1], line(2**31 - 1)), padding=1)
+
+
+def test_dense_limits(fe):
+    with pytest.raises(ValueError, match=r"2\^33"):
+        fe.sparse([1], [[0, 2048, 2048, 2048]]).to_dense()
+    with pytest.raises(ValueError, match=r"2\^33"):
+        fe.VarLenTensor(ones(fe, 1, 8)).to_dense(2**31 - 1)
+    with pytest.raises(ValueError, match="non-negative.*Subtract"):
+        fe.sparse([1], line(-1)).to_dense()
+    with pytest.raises(ValueError, match="merge_duplicates"):
+        fe.sparse([1, 2], line(1, 1)).to_dense()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"kernel_size": 17}, ValueError, "4913 taps.*4096"),
+        ({"kernel_size": 0}, ValueError, "kernel_size"),
+        ({"kernel_size": (3, 3)}, ValueError, "kernel_size"),
+        ({"kernel_size": 3.0}, TypeError, "kernel_size"),
+        ({"stride": 0}, ValueError, "stride"),
+        ({"dilation": True}, TypeError, "dilation"),
+        ({"padding": -1}, ValueError, "padding"),
+        ({"padding": "same"}, TypeError, "padding"),
+        ({"in_channels": 0}, ValueError, "in_channels"),
+        ({"groups": 3}, ValueError, "groups"),
+    ],
+)
+def test_layer_arguments(fe, arguments, error, message):
+    with pytest.raises(error, match=message):
+        fe.SparseConv3d(**{"in_channels": 2, "out_channels": 2, "kernel_size": 3} | arguments)
+
+
+def test_operands(fe, backend):
+    x, weight = fe.sparse(np.ones((1, 2)), line(0)), ones(fe, 4, 3, 3, 3, 2)
+    for layer in (fe.SparseConv3d(3, 4, 3), fe.SparseLinear(3, 4), fe.SparseBatchNorm(3)):
+        with pytest.raises(ValueError, match=r"3.*\(1, 2\)"):
+            layer(x)
+        with pytest.raises(TypeError, match="x must be a"):
+            layer(x.feats)
+    with pytest.raises(ValueError, match=r"\(N, 2\)"):
+        fe.sparse_conv3d(x.reshape(2, 1), weight)
+    with pytest.raises(ValueError, match="weight must have shape"):
+        fe.sparse_conv3d(x, weight[0])
+    with pytest.raises(ValueError, match=r"bias must have shape \(4,\)"):
+        fe.sparse_conv3d(x, weight, ones(fe, 1))
+    with pytest.raises(TypeError, match="float32 but feats is .*float16"):
+        fe.sparse_conv3d(x.half(), weight)
+    with pytest.raises(TypeError, match="int32"):
+        fe.sparse_conv3d(x.replace(ones(fe, 1, 2, dtype="int32")), weight)
+    x.feats = ones(fe, 5, 2)
+    with pytest.raises(ValueError, match="5 rows but coords has 1"):
+        fe.sparse_conv3d(x, weight)
+
+
+def test_mixed_frameworks_are_named(both):
+    for ours, theirs in (both, both[::-1]):
+        x, foreign = ours.sparse([1], line(0)), theirs.sparse([1], line(0))
+        for attempt in (
+            lambda: ours.SparseTensor(x.feats, foreign.coords),  # noqa: B023
+            lambda: ours.sparse_conv3d(x, ones(theirs, 1, 1, 1, 1, 1)),  # noqa: B023
+            lambda: x + foreign,  # noqa: B023
+        ):
+            with pytest.raises(TypeError, match="torch.*mlx|mlx.*torch"):
+                attempt()
+        with pytest.raises(TypeError, match="MlxSparseTensor"):
+            conv(ours, foreign)
+
+
+def test_inverse_checks_its_link(fe):
+    x = fe.sparse([1, 2], line(0, 5))
+
+    def up(x, kernel=3, **options):
+        return fe.ones_layer("SparseInverseConv3d", kernel, **options)(x)
+
+    coarse = conv(fe, x, stride=2, indice_key="a")
+    with pytest.raises(ValueError, match="no link"):
+        up(x, stride=2)
+    for options in ({"kernel": 2, "stride": 2}, {"stride": 3}, {"stride": 2, "dilation": 2}):
+        with pytest.raises(ValueError, match="must repeat"):
+            up(coarse, **options)
+    with pytest.raises(ValueError, match="'b'.*'a'"):
+        up(coarse, stride=2, indice_key="b")
+    grown = conv(fe, x, padding=1, indice_key="grow")
+    with pytest.raises(ValueError, match="reverse order"):
+        up(conv(fe, grown, stride=2), indice_key="grow")
+    assert len(up(grown).feats) == len(up(grown, indice_key="other").feats) == 54
+    assert len(up(grown, indice_key="grow").feats) == 2
+
+
+def test_inputs_are_never_modified(fe, backend):
+    coords = [[1, 5, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0]]
+    x, weight = fe.sparse([1, 2, 4], coords), ones(fe, 1, 3, 3, 3, 1)
+    fe.sparse_inverse_conv3d(fe.sparse_conv3d(x, weight, stride=2), weight, stride=2)
+    fe.sparse_cat([x, x[1]], 0)
+    fe.SparseTensor.from_tensor_list([x.feats], [x.coords])
+    assert (fe.list(x), fe.numpy(x.coords).tolist()) == ([1, 2, 4], coords)
+    assert fe.list(weight) == [1] * 27
