@@ -1,10 +1,12 @@
 """Neighbour search by merging sorted keys."""
 
+import itertools
 from typing import Any
 
 import numba
 import numpy as np
 
+from .._checks import MAX_KEYS
 from .._keys import SiteIndex
 from .._window import Window
 from .jobs import (
@@ -14,12 +16,15 @@ from .jobs import (
     claim_worker,
     compiled,
     finish_task,
+    int_argument,
     scratch_argument,
     worker_scratch,
 )
 from .teams import Team
+from .vectors import prefetch
 
 _ROWS_PER_TASK = 1024
+_AHEAD = 8
 _SORTED = np.empty(0, np.int32)
 
 
@@ -27,45 +32,41 @@ def search(team: Team, sources: SiteIndex, targets: SiteIndex, window: Window) -
     entries = np.empty((len(targets.keys), window.taps), np.int32)
     tasks = -(-len(entries) // _ROWS_PER_TASK)
     workers = min(team.size(), tasks)
-    axes = [window.kernel, window.stride, window.padding, window.dilation]
+    # Undilated z taps are consecutive keys, so one search serves such a run of taps.
+    run = window.kernel[2] if window.dilation[2] == 1 else 1
+    taps = itertools.product(*map(range, window.kernel))
+    starts = np.array(list(taps)[::run], np.int64) * window.dilation - window.padding
     Job(
         compiled(_search_kernel),
         tasks,
         workers,
-        sources.keys,
+        np.concatenate([sources.keys, np.full(run + 2, MAX_KEYS)]),
         _SORTED if sources.order is None else sources.order,
         np.ascontiguousarray(targets.coords),
         _SORTED if targets.order is None else targets.order,
         entries,
-        np.array(
-            [*sources.box.lows, *sources.box.sizes, *(n for axis in axes for n in axis)], "i8"
-        ),
-        worker_scratch(workers, window.kernel[0] * window.kernel[1], np.int64),
+        starts - sources.box.lows[1:],
+        np.array([*sources.box.sizes, *window.stride], np.int64),
+        worker_scratch(workers, len(starts), np.int64),
+        worker_scratch(workers, window.taps + 1, np.int32),
+        run,
     ).run(team)
     return entries
 
 
-@numba.njit(forceinline=True)
-def _advance(keys: np.ndarray, rank: int, key: int) -> int:
-    """The first rank from `rank` on whose key is not below `key`."""
-    count = len(keys)
-    # Most moves are this short, and without a branch they cost no misprediction.
-    for _ in range(2):
-        rank += (rank < count) & (keys[np.uint64(min(rank, count - 1))] < key)
-    if rank < count and keys[np.uint64(rank)] < key:
-        leap = 1
-        while rank + leap < count and keys[np.uint64(rank + leap)] < key:
-            rank += leap
-            leap *= 2
-        end = min(rank + leap, count)
-        while end - rank > 1:
-            middle = (rank + end) >> 1
-            if keys[np.uint64(middle)] < key:
-                rank = middle
-            else:
-                end = middle
-        return end
-    return rank
+@numba.njit
+def _leap(keys: np.ndarray, rank: int, key: int) -> int:
+    """The first rank whose key is not below `key`, given that the one at `rank` is."""
+    leap, last = 1, len(keys) - 1
+    while keys[np.uint64(min(rank + leap, last))] < key:
+        rank += leap
+        leap *= 2
+    end = min(rank + leap, last)
+    while end - rank > 1:
+        middle = (rank + end) >> 1
+        below = keys[np.uint64(middle)] < key
+        rank, end = (middle, end) if below else (rank, middle)
+    return end
 
 
 def _search_kernel() -> Any:
@@ -73,18 +74,17 @@ def _search_kernel() -> Any:
         worker = claim_worker(job)
         if worker < 0:
             return
+        # The keys end in sentinels, so that no read past a match needs a check.
         keys, source_order = array_argument(job, 0, np.int64), array_argument(job, 1, np.int32)
         coords, target_order = array_argument(job, 2, np.int32), array_argument(job, 3, np.int32)
-        entries, settings = array_argument(job, 4, np.int32), array_argument(job, 5, np.int64)
-        # Targets come in key order, so the place of each (x, y) offset's line only moves forward.
-        cursors = scratch_argument(job, 6, np.int64, worker)
-        low_x, low_y, low_z = settings[1], settings[2], settings[3]
-        samples, size_x, size_y, size_z = settings[4], settings[5], settings[6], settings[7]
-        kernel_x, kernel_y, kernel_z = settings[8], settings[9], settings[10]
-        stride_x, stride_y, stride_z = settings[11], settings[12], settings[13]
-        shift_x, shift_y, shift_z = low_x + settings[14], low_y + settings[15], low_z + settings[16]
-        step_x, step_y, step_z = settings[17], settings[18], settings[19]
-        taps, last = kernel_x * kernel_y * kernel_z, len(keys) - 1
+        entries, starts = array_argument(job, 4, np.int32), array_argument(job, 5, np.int64)
+        grid = array_argument(job, 6, np.int64)
+        # Targets come in key order, so each run's place among the keys only moves forward.
+        cursors = scratch_argument(job, 7, np.int64, worker)
+        ranks, run = scratch_argument(job, 8, np.int32, worker), int_argument(job, 9)
+        samples, size_x, size_y, size_z = grid[0], grid[1], grid[2], grid[3]
+        runs, at = len(starts) // 3, np.uint64
+        taps = runs * run
 
         task = claim_task(job)
         while task >= 0:
@@ -92,31 +92,39 @@ def _search_kernel() -> Any:
             first = task * _ROWS_PER_TASK
             for position in range(first, min(first + _ROWS_PER_TASK, len(coords) // 4)):
                 row = np.int64(target_order[position]) if len(target_order) else position
-                sample = np.int64(coords[4 * row])
-                first_x = coords[4 * row + 1] * stride_x - shift_x
-                first_y = coords[4 * row + 2] * stride_y - shift_y
-                first_z = coords[4 * row + 3] * stride_z - shift_z
-                for tap_x in range(kernel_x):
-                    x = first_x + tap_x * step_x
-                    for tap_y in range(kernel_y):
-                        y, line = first_y + tap_y * step_y, tap_x * kernel_y + tap_y
-                        entry = row * taps + line * kernel_z
-                        if not (0 <= x < size_x and 0 <= y < size_y and sample < samples):
-                            entries[entry : entry + kernel_z] = -1
-                            continue
-                        line_key = ((sample * size_x + x) * size_y + y) * size_z
-                        rank = cursors[np.uint64(line)]
-                        rank = _advance(keys, rank, line_key + min(max(first_z, 0), size_z))
-                        cursors[np.uint64(line)] = rank
-                        for tap_z in range(kernel_z):
-                            z = first_z + tap_z * step_z
-                            if step_z > 1:
-                                rank = _advance(keys, rank, line_key + z)
-                            at = np.uint64(min(rank, last))
-                            found = (keys[at] == line_key + z) & (z >= 0) & (z < size_z)
-                            source = source_order[at] if len(source_order) else np.int32(at)
-                            entries[np.uint64(entry + tap_z)] = source | (np.int32(found) - 1)
-                            rank += found
+                if position + _AHEAD < len(target_order):
+                    ahead = target_order[position + _AHEAD]
+                    prefetch(coords, 4 * ahead)
+                    for tap in range(0, taps + 16, 16):
+                        prefetch(entries, ahead * taps + tap)
+                sample, cell_x = np.int64(coords[4 * row]), coords[4 * row + 1] * grid[4]
+                cell_y, cell_z = coords[4 * row + 2] * grid[5], coords[4 * row + 3] * grid[6]
+                ranks[:taps] = -1
+                for number in range(runs if sample < samples else 0):
+                    x, y = cell_x + starts[at(3 * number)], cell_y + starts[at(3 * number + 1)]
+                    if at(x) >= at(size_x) or at(y) >= at(size_y):
+                        continue
+                    z = cell_z + starts[at(3 * number + 2)]
+                    line = ((sample * size_x + x) * size_y + y) * size_z
+                    low, end = line + min(max(z, 0), size_z), line + min(z + run, size_z)
+                    # Most moves are short, and without a branch they cost no misprediction.
+                    rank = cursors[at(number)]
+                    rank += (keys[at(rank)] < low) + (keys[at(rank + 1)] < low)
+                    if keys[at(rank)] < low:
+                        rank = _leap(keys, rank, low)
+                    cursors[at(number)] = rank
+                    shift = number * run - line - z
+                    for match in range(rank, rank + run):
+                        key = keys[at(match)]
+                        ranks[at(key + shift if key < end else taps)] = match
+                if len(source_order):
+                    for tap in range(taps):
+                        found = ranks[tap]
+                        source = source_order[at(max(found, 0))] | (found >> 31)
+                        entries[at(row * taps + tap)] = source
+                else:
+                    for tap in range(taps):
+                        entries[at(row * taps + tap)] = ranks[tap]
             task = finish_task(job)
 
     return kernel
