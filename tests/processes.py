@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[1]
 def run_python(script, *, absent=(), cwd=None, **environment):
     """The script's output, with the `absent` packages made unimportable."""
     prelude = f"import sys; sys.modules.update(dict.fromkeys({list(absent)!r}))\n"
-    environment = {"PYTHONPATH": str(ROOT / "tests"), "SPARSE3D_BACKEND": ""} | environment
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("", "shared", "tests"))
+    environment = {"PYTHONPATH": path, "SPARSE3D_BACKEND": ""} | environment
     done = subprocess.run(
         [sys.executable, "-c", prelude + textwrap.dedent(script)],
         env=os.environ | {key: str(value) for key, value in environment.items()},

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+
 from frontends import INSTALLED
 from processes import ROOT, run_python
 
@@ -14,7 +15,7 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
@@ -31,7 +32,11 @@ def test_links_lead_somewhere(page):
 
 
 def run_module(module, *arguments):
-    script = f"import runpy; sys.argv[1:] = {list(map(str, arguments))}; runpy.run_module({module!r}, run_name='__main__')"
+    script = f"""
+        import runpy
+        sys.argv[1:] = {list(map(str, arguments))}
+        runpy.run_module({module!r}, run_name="__main__")
+    """
     return run_python(script, cwd=ROOT)
 
 

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import pytest
+
 from processes import ROOT, run_python
 
 PACKAGES = {"sparse3d": ROOT, "sparse3d_mlx": ROOT, "sparse3d_shared": ROOT / "shared"}
@@ -31,7 +32,8 @@ def test_wheel(tmp_path):
     script = """
         import sparse3d, sparse3d_shared
         x = sparse3d.SparseTensor.full((0, 0, 0, 1, 1, 1), (1, 2), 1.0)
-        print(sparse3d.SparseConv3d(2, 5, 3)(x).feats.shape, sparse3d.__file__, sparse3d_shared.__file__)
+        print(sparse3d.SparseConv3d(2, 5, 3)(x).feats.shape)
+        print(sparse3d.__file__, sparse3d_shared.__file__)
     """
     output = run_python(script, cwd=site, SPARSE3D_BACKEND="portable")
     assert output.startswith("torch.Size([8, 5])")

@@ -14,7 +14,7 @@ from ._neighbours import NeighbourTable
 from ._plan_ops import PlanArray
 from ._window import Window
 
-BACKEND_NAMES = ("portable", "cpu")
+BACKEND_NAMES = ("portable", "cpu", "triton", "metal")
 
 _forced: ContextVar[str | None] = ContextVar("sparse3d_backend", default=None)
 _warned: set[str] = set()

@@ -58,6 +58,10 @@ class Covering:
         return Box.spanning(parent.box.sizes[0], lows, highs)
 
 
+# By the name that stored tensors carry, so a name never changes.
+RULES = {"covering": Covering}
+
+
 def _axis_candidates(
     ops: PlanOps,
     cells: PlanArray,

@@ -6,15 +6,13 @@ from typing import Any
 
 from ._framework import Array, Framework
 from ._geometry import check_coords, int32_coords
-from ._resampling import Covering
+from ._resampling import RULES
 from ._sites import Link, SiteSet
 from ._window import Window
 
 FORMAT = 1
 
 Scale = tuple[Fraction, ...]
-
-_RULES = {"covering": Covering}
 
 
 def check_format(state: dict[str, Any]) -> None:
@@ -48,7 +46,7 @@ def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, 
         "link": link
         and {
             "parent": store_sites(framework, link.parent, like),
-            "rule": next(name for name, rule in _RULES.items() if type(link.rule) is rule),
+            "rule": next(name for name, rule in RULES.items() if type(link.rule) is rule),
             "window": dataclasses.asdict(link.rule.window),
             "indice_key": link.indice_key,
         },
@@ -59,7 +57,7 @@ def load_sites(framework: Framework, stored: dict[str, Any]) -> SiteSet:
     coords, link = stored["coords"], stored["link"]
     check_coords(framework, coords)
     if link is not None:
-        rule = _RULES[link["rule"]](Window(**link["window"]))
+        rule = RULES[link["rule"]](Window(**link["window"]))
         link = Link(load_sites(framework, link["parent"]), rule, link["indice_key"])
     ops = framework.plan_ops(coords)
     private = ops.copy(framework.to_plan(int32_coords(framework, coords)))
