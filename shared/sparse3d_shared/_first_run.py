@@ -1,7 +1,6 @@
 """The guard on a GPU backend's first use: a tiny comparison with `portable`."""
 
 import math
-from collections.abc import Hashable
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ._plan_ops import HOST
 from ._sites import SiteSet
 from ._window import Window
 
-_faults: dict[Hashable, str | None] = {}
+_faults: dict[object, str | None] = {}
 
 
 def require_working(framework: Framework, backend: Backend, portable: Backend, like: Array) -> None:
