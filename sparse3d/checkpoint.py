@@ -1,0 +1,65 @@
+"""Models and sparse tensors in safetensors files that MLX can open too."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from sparse3d_shared._checkpoint import FilePath, Files, Metadata, read_user_metadata
+
+from ._model_state import TorchModelState
+from ._tensors import SparseTensor, VarLenTensor
+
+__all__ = ["load_tensor", "load_weights", "read_metadata", "save_tensor", "save_weights"]
+
+
+class _TorchFiles(Files):
+    def write(self, path: Path, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
+        # Copies, since safetensors refuses tied weights and strided views.
+        copies = {
+            key: array.detach().to("cpu", copy=True).contiguous() for key, array in arrays.items()
+        }
+        safetensors.torch.save_file(copies, path, metadata)
+
+    def read(self, path: Path) -> dict[str, torch.Tensor]:
+        return {key: mapped.clone() for key, mapped in safetensors.torch.load_file(path).items()}
+
+
+_FILES = _TorchFiles(SparseTensor, VarLenTensor)
+
+
+def save_weights(model: nn.Module, path: FilePath, metadata: Metadata = None) -> None:
+    """Write the model's parameters and statistics. The file appears whole or not at all.
+
+    Args:
+        model: Any module whose state dict holds only tensors.
+        path: The file, which is replaced if it exists.
+        metadata: Strings to keep beside the weights, for `read_metadata`.
+    """
+    _FILES.save_weights(TorchModelState(model), path, metadata)
+
+
+def load_weights(model: nn.Module, path: FilePath) -> None:
+    """Fill the model from a file of either framework, keeping its dtypes and devices.
+
+    Raises:
+        ValueError: The file is damaged, or a key or shape differs. The model is then unchanged.
+    """
+    _FILES.load_weights(TorchModelState(model), path)
+
+
+def save_tensor(x: VarLenTensor, path: FilePath, metadata: Metadata = None) -> None:
+    """Write a `SparseTensor` or `VarLenTensor`, with its scale and its link to finer sites."""
+    _FILES.save_tensor(x, path, metadata)
+
+
+def load_tensor(path: FilePath) -> Any:
+    """The `SparseTensor` or `VarLenTensor` that either framework saved, on the CPU."""
+    return _FILES.load_tensor(path)
+
+
+def read_metadata(path: FilePath) -> dict[str, str]:
+    """The `metadata` that a file was saved with. Reads no arrays."""
+    return read_user_metadata(path)
