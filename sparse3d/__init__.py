@@ -2,6 +2,15 @@
 
 from sparse3d_shared import BackendWarning, __version__, use_backend
 
+from . import transformer as transformer
+from ._attention import (
+    SparseMultiHeadAttention,
+    SparseMultiHeadRMSNorm,
+    SparseRotaryPositionEmbedder,
+    sparse_scaled_dot_product_attention,
+    sparse_windowed_scaled_dot_product_cross_attention,
+    sparse_windowed_scaled_dot_product_self_attention,
+)
 from ._batch_norm import SparseBatchNorm
 from ._convolution import (
     SparseConv3d,
@@ -10,6 +19,7 @@ from ._convolution import (
     sparse_conv3d,
     sparse_inverse_conv3d,
 )
+from ._norms import SparseGroupNorm, SparseGroupNorm32, SparseLayerNorm, SparseLayerNorm32
 from ._points import merge_duplicates, voxelize
 from ._pointwise import SparseActivation, SparseGELU, SparseLinear, SparseReLU, SparseSiLU
 from ._tensors import (
@@ -27,9 +37,16 @@ __all__ = [
     "SparseBatchNorm",
     "SparseConv3d",
     "SparseGELU",
+    "SparseGroupNorm",
+    "SparseGroupNorm32",
     "SparseInverseConv3d",
+    "SparseLayerNorm",
+    "SparseLayerNorm32",
     "SparseLinear",
+    "SparseMultiHeadAttention",
+    "SparseMultiHeadRMSNorm",
     "SparseReLU",
+    "SparseRotaryPositionEmbedder",
     "SparseSiLU",
     "SparseTensor",
     "VarLenTensor",
@@ -39,7 +56,10 @@ __all__ = [
     "sparse_cat",
     "sparse_conv3d",
     "sparse_inverse_conv3d",
+    "sparse_scaled_dot_product_attention",
     "sparse_unbind",
+    "sparse_windowed_scaled_dot_product_cross_attention",
+    "sparse_windowed_scaled_dot_product_self_attention",
     "use_backend",
     "varlen_cat",
     "varlen_unbind",

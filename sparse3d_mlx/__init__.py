@@ -2,6 +2,15 @@
 
 from sparse3d_shared import BackendWarning, __version__, use_backend
 
+from . import transformer as transformer
+from ._attention import (
+    MlxSparseMultiHeadAttention,
+    MlxSparseMultiHeadRMSNorm,
+    MlxSparseRotaryPositionEmbedder,
+    mlx_sparse_scaled_dot_product_attention,
+    mlx_sparse_windowed_scaled_dot_product_cross_attention,
+    mlx_sparse_windowed_scaled_dot_product_self_attention,
+)
 from ._batch_norm import MlxSparseBatchNorm
 from ._convolution import (
     MlxSparseConv3d,
@@ -9,6 +18,12 @@ from ._convolution import (
     mlx_backend_name,
     mlx_sparse_conv3d,
     mlx_sparse_inverse_conv3d,
+)
+from ._norms import (
+    MlxSparseGroupNorm,
+    MlxSparseGroupNorm32,
+    MlxSparseLayerNorm,
+    MlxSparseLayerNorm32,
 )
 from ._points import mlx_merge_duplicates, mlx_voxelize
 from ._pointwise import (
@@ -33,9 +48,16 @@ __all__ = [
     "MlxSparseBatchNorm",
     "MlxSparseConv3d",
     "MlxSparseGELU",
+    "MlxSparseGroupNorm",
+    "MlxSparseGroupNorm32",
     "MlxSparseInverseConv3d",
+    "MlxSparseLayerNorm",
+    "MlxSparseLayerNorm32",
     "MlxSparseLinear",
+    "MlxSparseMultiHeadAttention",
+    "MlxSparseMultiHeadRMSNorm",
     "MlxSparseReLU",
+    "MlxSparseRotaryPositionEmbedder",
     "MlxSparseSiLU",
     "MlxSparseTensor",
     "MlxVarLenTensor",
@@ -45,7 +67,10 @@ __all__ = [
     "mlx_sparse_cat",
     "mlx_sparse_conv3d",
     "mlx_sparse_inverse_conv3d",
+    "mlx_sparse_scaled_dot_product_attention",
     "mlx_sparse_unbind",
+    "mlx_sparse_windowed_scaled_dot_product_cross_attention",
+    "mlx_sparse_windowed_scaled_dot_product_self_attention",
     "mlx_varlen_cat",
     "mlx_varlen_unbind",
     "mlx_voxelize",

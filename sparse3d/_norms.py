@@ -1,0 +1,74 @@
+"""Group and layer normalisation."""
+
+import torch
+from torch import nn
+
+from sparse3d_shared._norms import check_groups, check_row_shape, group_normalise
+
+from ._framework import TORCH
+from ._products import is_autocasting
+from ._tensors import Batch, VarLenTensor
+
+
+class SparseGroupNorm(nn.GroupNorm):
+    """Group norm with biased statistics over all rows of each sample, kept in float32 at least.
+
+    Args:
+        num_groups: Divides `num_channels`.
+        num_channels: C.
+        eps: Added to the variance.
+        affine: Whether to learn a (C,) `weight` and `bias`.
+    """
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        check_groups(num_groups, num_channels)
+        super().__init__(num_groups, num_channels, eps, affine)
+
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        VarLenTensor._check_instance("x", input)
+        settings = self.num_groups, self.num_channels, self.weight, self.bias, self.eps
+        return input.replace(group_normalise(input, *settings).to(input.dtype))
+
+
+class SparseGroupNorm32(SparseGroupNorm):
+    """`SparseGroupNorm`, which already computes half-precision features in float32."""
+
+
+class SparseLayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm` on each row.
+
+    Args:
+        normalized_shape: The trailing axes of a row that are normalised together.
+        eps: Added to the variance.
+        elementwise_affine: Whether to learn a `weight` and `bias`.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine)
+
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        VarLenTensor._check_instance("x", input)
+        check_row_shape(input, self.normalized_shape)
+        return input.replace(self._normalise(input.feats))
+
+    def _normalise(self, feats: torch.Tensor) -> torch.Tensor:
+        return super().forward(feats)
+
+
+class SparseLayerNorm32(SparseLayerNorm):
+    """`SparseLayerNorm` computed in float32 and cast back, whatever its parameters' dtype."""
+
+    def _normalise(self, feats: torch.Tensor) -> torch.Tensor:
+        if is_autocasting(feats.device):
+            return super()._normalise(feats)
+        values = TORCH.widened(feats)
+        weight, bias = (p if p is None else p.to(values.dtype) for p in (self.weight, self.bias))
+        out = nn.functional.layer_norm(values, self.normalized_shape, weight, bias, self.eps)
+        return out.to(feats.dtype)

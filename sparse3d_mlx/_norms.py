@@ -1,0 +1,70 @@
+"""Group and layer normalisation, with PyTorch's arguments and channel grouping."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+from mlx import nn
+
+from sparse3d_shared._checks import checked_int
+from sparse3d_shared._norms import check_groups, check_row_shape, group_normalise
+
+from ._framework import MLX
+from ._tensors import Batch, MlxVarLenTensor
+
+
+class MlxSparseGroupNorm(nn.Module):
+    """Group norm over all rows of each sample. See `sparse3d.SparseGroupNorm`."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        super().__init__()
+        check_groups(num_groups, num_channels)
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight = mx.ones(num_channels) if affine else None
+        self.bias = mx.zeros(num_channels) if affine else None
+
+    def __call__(self, input: Batch) -> Batch:
+        MlxVarLenTensor._check_instance("x", input)
+        settings = self.num_groups, self.num_channels, self.weight, self.bias, self.eps
+        return input.replace(group_normalise(input, *settings).astype(input.dtype))
+
+
+class MlxSparseGroupNorm32(MlxSparseGroupNorm):
+    """`MlxSparseGroupNorm`, which already computes half-precision features in float32."""
+
+
+class MlxSparseLayerNorm(nn.Module):
+    """Layer norm on each row. See `sparse3d.SparseLayerNorm`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__()
+        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        self.normalized_shape = tuple(checked_int("normalized_shape", size) for size in sizes)
+        self.eps = eps
+        self.weight = mx.ones(self.normalized_shape) if elementwise_affine else None
+        self.bias = mx.zeros(self.normalized_shape) if elementwise_affine else None
+
+    def __call__(self, input: Batch) -> Batch:
+        MlxVarLenTensor._check_instance("x", input)
+        check_row_shape(input, self.normalized_shape)
+        return input.replace(self._normalise(input.feats).astype(input.dtype))
+
+    def _normalise(self, feats: mx.array) -> mx.array:
+        width = math.prod(self.normalized_shape)
+        weight, bias = (p if p is None else p.reshape(width) for p in (self.weight, self.bias))
+        rows = feats.reshape(feats.size // width, width)
+        return mx.fast.layer_norm(rows, weight, bias, self.eps).reshape(feats.shape)
+
+
+class MlxSparseLayerNorm32(MlxSparseLayerNorm):
+    """`MlxSparseLayerNorm` computed in float32 and cast back, whatever its parameters' dtype."""
+
+    def _normalise(self, feats: mx.array) -> mx.array:
+        return super()._normalise(MLX.widened(feats))
