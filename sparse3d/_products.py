@@ -20,6 +20,8 @@ def gather_multiply(
     backend: Backend,
 ) -> torch.Tensor:
     """Convolve (N, C_in) features over a map with a (G, C_out / G, K, C_in / G) weight."""
+    if feats.is_meta:
+        return feats.new_empty((neighbours.gathering()[0].target_count, weight.shape[:2].numel()))
     return _GatherMultiply.apply(feats, weight, bias, neighbours, backend)
 
 
@@ -41,7 +43,7 @@ def is_autocasting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
-def _own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if is_autocasting(device):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
@@ -60,7 +62,7 @@ class _GatherMultiply(torch.autograd.Function):
         needs_feats, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(feats if needs_weight else None, weight if needs_feats else None)
         ctx.neighbours, ctx.backend, ctx.groups = neighbours, backend, weight.shape[0]
-        with _own_precision(feats.device):
+        with own_precision(feats.device):
             return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
 
     @staticmethod
@@ -91,7 +93,7 @@ class _WeightGradient(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(outputs, inputs)
         ctx.neighbours, ctx.backend = neighbours, backend
-        with _own_precision(inputs.device):
+        with own_precision(inputs.device):
             return backend.weight_gradient(outputs, inputs, neighbours.table, groups)
 
     @staticmethod

@@ -6,9 +6,13 @@ from typing import Any, TypeVar
 import torch
 
 from sparse3d_shared._sparse import SparseBase
+from sparse3d_shared._tracing import set_tracer
 from sparse3d_shared._varlen import VarLenBase
 
 from ._framework import TORCH
+from ._pytree import register_pytree
+from ._tracing import TorchTracer
+from ._transport import register_transport
 
 Batch = TypeVar("Batch", bound="VarLenTensor")
 Sparse = TypeVar("Sparse", bound="SparseTensor")
@@ -24,6 +28,10 @@ class VarLenTensor(VarLenBase):
 
     __module__ = "sparse3d"  # The name that stored tensors carry.
     _framework = TORCH
+
+    def __init_subclass__(cls) -> None:
+        register_pytree(cls)
+        register_transport(cls)
 
     @property
     def shape(self) -> torch.Size:
@@ -126,5 +134,7 @@ def sparse_unbind(input: Sparse, dim: int) -> list[Sparse]:
     return input.unbind(dim)
 
 
+register_pytree(VarLenTensor)
+set_tracer(TorchTracer())
 # Their stored form is plain values and tensors, so `torch.load` can open it with `weights_only`.
 torch.serialization.add_safe_globals([VarLenTensor, SparseTensor])

@@ -11,11 +11,13 @@ from ._framework import Array
 from ._kit import Kit, feats_of, like
 from ._sample_math import cached_array
 from ._sparse import SparseBase
+from ._tracing import untraced
 from ._varlen import VarLenBase
 
 _FORMS = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
 
 
+@untraced
 def full_attention(kit: Kit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     names = _FORMS.get(len(args) + len(kwargs), ())
     if not names or set(kwargs) != set(names[len(args) :]):
@@ -38,12 +40,14 @@ def full_attention(kit: Kit, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return out.reshape((*query_side.shape[:2], *out.shape[1:]))
 
 
+@untraced
 def windowed_self_attention(kit: Kit, qkv: Any, window_size: Any, shift_window: Any) -> Any:
     windows = _windows("qkv", qkv, window_size, shift_window)
     query, key, value = _unpacked(kit, "qkv", qkv)
     return qkv.replace(_attend(kit, query, key, value, windows, windows))
 
 
+@untraced
 def windowed_cross_attention(
     kit: Kit, q: Any, kv: Any, q_size: Any, kv_size: Any, q_shift: Any, kv_shift: Any
 ) -> Any:
@@ -154,6 +158,7 @@ def rms_normalise(kit: Kit, x: Any, gamma: Array) -> Any:
     return like(x, framework.astype(unit * scale, feats.dtype))
 
 
+@untraced
 def rotate(kit: Kit, x: Any, head_dim: int, axes: int, frequencies: tuple[float, float]) -> Any:
     """Rotary embedding: each adjacent channel pair turns by a coordinate times a frequency."""
     if not isinstance(x, SparseBase):

@@ -7,6 +7,7 @@ from ._framework import Array, Framework
 from ._keys import check_int32_range
 from ._plan_ops import HOST
 from ._sites import SiteSet
+from ._tracing import tracer, untraced
 
 
 class Geometry:
@@ -20,7 +21,7 @@ class Geometry:
         extent: Triple | None = None,
         min_batch_size: int = 0,
     ) -> None:
-        self._framework = framework
+        self.framework = framework
         self._coords = coords
         self._narrowed = False
         self._sites: SiteSet | None = None
@@ -28,44 +29,55 @@ class Geometry:
         self.batch_size = batch_size  # As declared; see SiteSet.
         self.extent = extent
         self.min_batch_size = min_batch_size
+        self.traced_coords: Array = None  # What stands for the sites in a compiled graph.
+        if coords is not None:
+            tracer().notice(self, coords)
 
     @classmethod
     def on(cls, framework: Framework, sites: SiteSet) -> "Geometry":
         """The geometry of known sites. Its `coords` array is made when somebody asks for it."""
         geometry = cls(framework, None, sites.batch_size, sites.extent)
         geometry._sites = sites
+        tracer().notice(geometry, None)
         return geometry
 
     def moved(self, like: Array) -> "Geometry":
         """A geometry with coordinates of its own, on the device of `like`."""
-        return Geometry.on(self._framework, self.sites().moved(self._framework.plan_ops(like)))
+        return Geometry.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))
 
     def coords(self, like: Array) -> Array:
-        framework = self._framework
+        return self._coords if self._narrowed else self._make_coords(like)
+
+    @untraced
+    def _make_coords(self, like: Array) -> Array:
+        framework = self.framework
         if self._coords is None:
             sites = self.sites()
             coords = framework.watchable(framework.from_plan(sites.ops.copy(sites.coords), like))
             self._version, self._narrowed = framework.version(coords), True
             self._coords = coords
-        elif not self._narrowed:
+            tracer().notice(self, coords)
+        else:
             self._coords = framework.watchable(int32_coords(framework, self._coords))
             self._narrowed = True
+            tracer().notice(self, self._coords)
         return self._coords
 
     def showing(self, coords: Array, batch_size: int | None, min_batch_size: int) -> "Geometry":
         """The geometry of assigned coordinates. It keeps the site set if they equal its own."""
         if coords is self._coords:
             return self
-        framework = self._framework
+        framework = self.framework
         geometry = Geometry(framework, coords, batch_size, self.extent, min_batch_size)
         if self._sites is not None and self._sites.ops == framework.plan_ops(coords):
             # With no version recorded, its first use compares the contents.
             geometry._sites = self._sites
         return geometry
 
+    @untraced
     def sites(self) -> SiteSet:
         if self._sites is None or (self._coords is not None and self._was_edited(self._sites)):
-            framework, coords = self._framework, self.coords(self._coords)
+            framework, coords = self.framework, self.coords(self._coords)
             check_coords(framework, coords)  # An edit in place can reshape it.
             ops = framework.plan_ops(coords)
             private = ops.copy(framework.to_plan(coords))
@@ -77,10 +89,10 @@ class Geometry:
 
     def _was_edited(self, sites: SiteSet) -> bool:
         coords = self.coords(self._coords)
-        version = self._framework.version(coords)
+        version = self.framework.version(coords)
         if version is not None and version == self._version:
             return False
-        if not sites.ops.equal(sites.coords, self._framework.to_plan(coords)):
+        if not sites.ops.equal(sites.coords, self.framework.to_plan(coords)):
             return True
         self._version = version
         return False

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ._checks import checked_int
 from ._framework import Array
 from ._sample_math import reduce_feats, spread_over_rows
+from ._tracing import untraced
 from ._varlen import VarLenBase
 
 
@@ -14,6 +15,7 @@ def check_groups(num_groups: int, num_channels: int) -> None:
         raise ValueError(f"num_groups must divide num_channels = {num_channels}, got {num_groups}.")
 
 
+@untraced
 def group_normalise(
     x: VarLenBase, groups: int, channels: int, weight: Array | None, bias: Array | None, eps: float
 ) -> Array:

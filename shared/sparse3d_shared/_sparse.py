@@ -12,6 +12,7 @@ from ._sample_math import split_samples
 from ._samples import Samples, sample_of_rows
 from ._sites import SiteSet
 from ._storage import FORMAT, Scale, check_format, load_scale, load_sites, store_scale, store_sites
+from ._tracing import untraced
 from ._varlen import VarLenBase
 
 Self = TypeVar("Self", bound="SparseBase")
@@ -47,6 +48,7 @@ class SparseBase(VarLenBase):
             self.get_spatial_cache().update(spatial_cache)
 
     @classmethod
+    @untraced
     def from_tensor_list(  # type: ignore[override]
         cls: type[Self], feats_list: Sequence[Array], coords_list: Sequence[Array]
     ) -> Self:
@@ -69,11 +71,13 @@ class SparseBase(VarLenBase):
         cells = cls._join_feats("coords_list", [coords[:, -3:] for coords in coords_list], 0)
         return cls(feats, cls._batched_coords(cells, lengths), (len(lengths),))
 
+    @untraced
     def to_tensor_list(self) -> tuple[list[Array], list[Array]]:
         """Each sample's features, and each sample's (n, 4) coordinates."""
         return super().to_tensor_list(), split_samples(self._framework, self.coords, self._samples)
 
     @classmethod
+    @untraced
     def from_dense(cls: type[Self], dense: Array, mask: Array | None = None) -> Self:
         """The sites of a (B, *C, X, Y, Z) array where a (B, X, Y, Z) mask is true.
 
@@ -82,6 +86,7 @@ class SparseBase(VarLenBase):
         feats, coords = from_grid(cls._framework, dense, mask)
         return cls(feats, coords, (dense.shape[0],), spatial_shape=tuple(dense.shape[-3:]))
 
+    @untraced
     def to_dense(self) -> Array:  # type: ignore[override]
         """The (B, *C, X, Y, Z) array, with zeros off the sites. Differentiable."""
         return to_grid(self._framework, self._feats, self._sites)
@@ -108,6 +113,7 @@ class SparseBase(VarLenBase):
         self._feats, self.coords = feats, coords
 
     @property
+    @untraced
     def spatial_shape(self) -> tuple[int, ...]:
         """The declared extent, else the largest coordinate + 1."""
         return self._sites.spatial_shape
@@ -129,7 +135,7 @@ class SparseBase(VarLenBase):
     @_scale.setter
     def _scale(self, scale: Any) -> None:
         factors = _UNIT_SCALE if scale is None else tuple(map(Fraction, per_axis("scale", scale)))
-        if min(factors) <= 0:
+        if scale is not None and min(factors) <= 0:
             raise ValueError(f"scale must be positive, got {scale!r}.")
         self._scale_factors = factors
 
@@ -151,6 +157,7 @@ class SparseBase(VarLenBase):
         """Keep `value` for every tensor on these sites at this scale."""
         self.get_spatial_cache()[key] = value
 
+    @untraced
     def get_spatial_cache(self, key: Any = None) -> Any:
         """The value kept under `key`, or None. With no key, the dict of all entries."""
         entries = self._geometry.sites().user_entries.setdefault(self._scale, {})
@@ -160,12 +167,14 @@ class SparseBase(VarLenBase):
     def _spatial_cache(self) -> dict[Any, Any]:
         return self.get_spatial_cache()
 
+    @untraced
     def clear_spatial_cache(self) -> None:
         """Give this tensor alone a fresh site set: no entries, maps or link to finer sites."""
         sites = self._geometry.sites()
         fresh = SiteSet(sites.ops, sites.coords, sites.batch_size, sites.extent)
         self._geometry = Geometry.on(self._framework, fresh)
 
+    @untraced
     def __len__(self) -> int:
         return self._geometry.sites().batch_size
 
@@ -184,6 +193,7 @@ class SparseBase(VarLenBase):
         self._geometry = Geometry.on(self._framework, load_sites(self._framework, state["sites"]))
 
     @property
+    @untraced
     def _sites(self) -> SiteSet:
         """The site set, known to match `feats`: either may have been assigned on its own."""
         sites, feats = self._geometry.sites(), self._feats
@@ -211,6 +221,7 @@ class SparseBase(VarLenBase):
         result._scale_factors = scale or self._scale
         return result
 
+    @untraced
     def _transferred(self: Self, feats: Array) -> Self:
         result = self._with_feats(feats)
         result._geometry = self._geometry.moved(feats)
@@ -227,6 +238,10 @@ class SparseBase(VarLenBase):
             return super()._aligned(other)
         if other._geometry is self._geometry and other._feats.shape[0] == self._feats.shape[0]:
             return self
+        return self._merged_with(other)
+
+    @untraced
+    def _merged_with(self: Self, other: "SparseBase") -> Self:
         ours, theirs = self._sites, other._sites
         if not ours.same_sites(theirs):
             raise ValueError(
@@ -242,6 +257,7 @@ class SparseBase(VarLenBase):
             merged.user_entries = ours.user_entries | {scale: entries}
         return self if merged is ours else self._on(self._feats, merged, scale)
 
+    @untraced
     def _join_batches(self: Self, inputs: Sequence[Self], feats: Array) -> Self:
         if any(not isinstance(x, SparseBase) for x in inputs):
             raise TypeError("Batches with coords cannot be joined with batches that have none.")
@@ -267,6 +283,7 @@ class SparseBase(VarLenBase):
         return self._on(feats, SiteSet(ops, coords, batch_size, extent))
 
     @classmethod
+    @untraced
     def _full(cls: type[Self], aabb: Sequence[int], dim: Sequence[int], value: Array) -> Self:
         """`full`, for a scalar array `value` of the right dtype and device."""
         framework, batch_size = cls._framework, _batch_size(dim) or 0

@@ -20,6 +20,7 @@ from ._sample_math import (
 )
 from ._samples import Samples, chosen_samples, layout_from_lengths, sample_of_rows
 from ._storage import FORMAT, check_format
+from ._tracing import untraced
 
 Self = TypeVar("Self", bound="VarLenBase")
 Dims = int | Sequence[int] | None
@@ -56,6 +57,7 @@ class VarLenBase:
         feats = cls._join_feats("tensors", tensors, 0)
         return cls(feats, layout_from_lengths([tensor.shape[0] for tensor in tensors]))
 
+    @untraced
     def to_tensor_list(self) -> Any:
         """Each sample's features."""
         return split_samples(self._framework, self._feats, self._samples)
@@ -91,6 +93,7 @@ class VarLenBase:
         return self._framework.device(self._feats)
 
     @property
+    @untraced
     def layout(self) -> list[slice]:
         """Each sample's rows."""
         samples = self._samples
@@ -98,12 +101,14 @@ class VarLenBase:
         return layout_from_lengths(samples.lengths)
 
     @property
+    @untraced
     def seqlen(self) -> Array:
         """The (B,) int64 row counts."""
         samples = self._samples
         return self._cached(samples, "seqlen", lambda: np.array(samples.lengths, np.int64))
 
     @property
+    @untraced
     def cum_seqlen(self) -> Array:
         """The (B + 1,) int64 row offsets."""
         samples = self._samples
@@ -111,6 +116,7 @@ class VarLenBase:
         return self._cached(samples, "cum_seqlen", lambda: np.array(samples.offsets, np.int64))
 
     @property
+    @untraced
     def batch_broadcast_map(self) -> Array:
         """The (N,) int64 sample of each row."""
         samples = self._samples
@@ -158,6 +164,7 @@ class VarLenBase:
             self._with_feats(part) for part in self._framework.xp.moveaxis(self._feats, axis, 0)
         ]
 
+    @untraced
     def reduce(self, op: str, dim: Dims = None, keepdim: bool = False) -> Array:
         """The "sum", "mean", "prod" or population "std" over axes of `feats`.
 
@@ -178,16 +185,19 @@ class VarLenBase:
     def std(self, dim: Dims = None, keepdim: bool = False) -> Array:
         return self.reduce("std", dim, keepdim)
 
+    @untraced
     def to_dense(self, max_length: int | None = None) -> Any:
         """Zero-padded (B, L, *C) features and a (B, L) mask. Longer samples are cut."""
         return pad_samples(self._framework, self._feats, self._samples, max_length)
 
+    @untraced
     def __len__(self) -> int:
         return len(self._samples)
 
     def __iter__(self: Self) -> Iterator[Self]:
         return (self[sample] for sample in range(len(self)))
 
+    @untraced
     def __getitem__(self: Self, index: Any) -> Self:
         """Select samples by int, slice, list, mask or integer array. Always returns a batch."""
         framework, samples = self._framework, self._samples
@@ -247,6 +257,7 @@ class VarLenBase:
         """The tensor of `feats`, which are this one's `rows`, in samples of these lengths."""
         return type(self)(feats, layout_from_lengths(lengths))
 
+    @untraced
     def _aligned(self: Self, other: "VarLenBase") -> Self:
         """The structure for a row-by-row result of both, or an error if their rows differ."""
         ours, theirs = self._samples, other._samples
@@ -271,10 +282,18 @@ class VarLenBase:
         if values.ndim:
             framework.check_same_device("The other operand", values, "feats", feats)
         structure = self._aligned(other) if is_batch else self
+        if not is_batch or values.shape != feats.shape:
+            values = self._per_row(values, is_batch)
+        return structure._with_feats(op(feats, values))
+
+    @untraced
+    def _per_row(self, values: Array, is_batch: bool) -> Array:
+        """An operand made to broadcast against `feats`."""
+        feats = self._feats
         if not is_batch and values.ndim == feats.ndim and values.shape[0] != 1:
             shape = self.shape
             if _broadcast(values.shape, shape) == shape:
-                values = spread_over_rows(framework, values, self._samples)
+                return spread_over_rows(self._framework, values, self._samples)
         result_shape = _broadcast(values.shape, feats.shape)
         keeps_rows = result_shape is not None and result_shape[0] == feats.shape[0]
         if not keeps_rows or values.ndim > feats.ndim or (is_batch and values.ndim < feats.ndim):
@@ -282,7 +301,7 @@ class VarLenBase:
                 f"An operand of shape {tuple(values.shape)} fits neither the tensor's shape "
                 f"{tuple(self.shape)} nor its feats {tuple(feats.shape)}. Reshape it to one."
             )
-        return structure._with_feats(op(feats, values))
+        return values
 
     def _check_channels(self, axis: int, channels: int) -> None:
         shape = tuple(self._feats.shape)
@@ -305,8 +324,8 @@ class VarLenBase:
         for number, part in enumerate(parts):
             cls._check_feats(part, f"{name}[{number}]")
             cls._framework.check_same_device(f"{name}[{number}]", part, f"{name}[0]", parts[0])
-        others = {(part.ndim, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}
-        if len(others) > 1:
+        others = [(part.ndim, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts]
+        if any(other != others[0] for other in others):
             raise ValueError(
                 f"The features in {name} may differ only along axis {axis}, got shapes "
                 f"{[tuple(part.shape) for part in parts]}."
@@ -339,6 +358,7 @@ class VarLenBase:
         feats = cls._join_feats("inputs", [tensor._feats for tensor in inputs], axis)
         return structure._with_feats(feats)
 
+    @untraced
     def _join_batches(self: Self, inputs: Sequence[Self], feats: Array) -> Self:
         for tensor in inputs:
             tensor._samples.require_grouped("Joining tensors of different kinds")

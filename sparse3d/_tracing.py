@@ -1,0 +1,67 @@
+"""PyTorch's hooks for `torch.compile`, and how a custom operator finds the sites of its coords."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sparse3d_shared._geometry import Geometry
+from sparse3d_shared._sites import SiteSet
+from sparse3d_shared._tracing import Tracer
+
+from ._framework import TORCH
+
+# Enough for every level of a U-Net to find its maps again in the backward pass.
+_RECENT_SITE_SETS = 8
+
+_geometries: weakref.WeakValueDictionary[int, Geometry] = weakref.WeakValueDictionary()
+_recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
+_recent_lock = threading.RLock()
+
+
+@torch._disable_dynamo
+def _call_with_dynamo_off(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class TorchTracer(Tracer):
+    def is_tracing(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def call_untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Switching the compiler off would import it, which takes seconds.
+        if self.is_tracing() or "torch._dynamo" in sys.modules:
+            return _call_with_dynamo_off(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def notice(self, geometry: Geometry, coords: Any) -> None:
+        if geometry.framework is not TORCH:
+            return
+        if coords is None:
+            coords = geometry.sites().coords
+            coords = coords if isinstance(coords, torch.Tensor) else torch.from_numpy(coords)
+        geometry.traced_coords = coords
+        if not self.is_tracing():
+            _geometries[id(coords)] = geometry
+
+
+def sites_of(coords: torch.Tensor) -> SiteSet:
+    """The site set of a sparse tensor with these coords, else of a recent call, else a new one."""
+    geometry, storage = _geometries.get(id(coords)), coords.untyped_storage()
+    sites: SiteSet | None
+    if geometry is not None and geometry.traced_coords is coords:
+        sites = geometry.sites()
+    else:
+        # By content: a compiled graph reuses buffers and does not count their versions.
+        sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
+        if sites is None or not ops.equal(sites.coords, TORCH.to_plan(coords)):
+            sites = Geometry(TORCH, coords).sites()
+    with _recent_lock:
+        _recent.pop(storage, None)
+        _recent[storage] = sites
+        while len(_recent) > _RECENT_SITE_SETS:
+            _recent.pop(next(iter(_recent)), None)
+    return sites

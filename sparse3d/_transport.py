@@ -1,0 +1,64 @@
+"""Sending tensors between processes with their maps, as a DataLoader worker does.
+
+Both ends run one version of the library, so unlike a stored tensor this may hold its classes.
+"""
+
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparse3d_shared._geometry import Geometry
+from sparse3d_shared._plan_ops import HOST
+from sparse3d_shared._sparse import SparseBase
+from sparse3d_shared._storage import load_sites, store_sites
+
+from ._framework import TORCH
+
+_ALIGNMENT = 64
+
+
+def register_transport(cls: type) -> None:
+    if issubclass(cls, SparseBase):
+        ForkingPickler.register(cls, _send_tensor)
+
+
+def _send_tensor(x: SparseBase) -> Any:
+    if x._sites.ops != HOST:
+        return x.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    # The geometry goes as an object of its own, so tensors that share it send it once.
+    return _receive_tensor, (type(x), x.__dict__)
+
+
+def _receive_tensor(cls: type, attributes: dict[str, Any]) -> Any:
+    x: Any = object.__new__(cls)
+    x.__dict__.update(attributes)
+    return x
+
+
+def _send_geometry(geometry: Geometry) -> Any:
+    sites = geometry.sites()
+    buffers: list[pickle.PickleBuffer] = []
+    outline = pickle.dumps(sites.cache, 5, buffer_callback=buffers.append)
+    # All arrays ride in one tensor, which PyTorch passes through shared memory, not the pipe.
+    spans, end = [], 0
+    for buffer in buffers:
+        spans.append(slice(end, end + buffer.raw().nbytes))
+        end = -(-spans[-1].stop // _ALIGNMENT) * _ALIGNMENT
+    arrays = torch.empty(end, dtype=torch.uint8, device="cpu")
+    for span, buffer in zip(spans, buffers, strict=True):
+        arrays.numpy()[span] = np.frombuffer(buffer.raw(), np.uint8)
+    return _receive_geometry, (store_sites(TORCH, sites, arrays), outline, arrays, spans)
+
+
+def _receive_geometry(
+    stored: dict[str, Any], outline: bytes, arrays: torch.Tensor, spans: list[slice]
+) -> Geometry:
+    sites = load_sites(TORCH, stored)
+    sites.cache = pickle.loads(outline, buffers=[arrays.numpy()[span].data for span in spans])
+    return Geometry.on(TORCH, sites)
+
+
+ForkingPickler.register(Geometry, _send_geometry)
