@@ -1,20 +1,28 @@
-"""Convolution in stock MLX operations, on any device and under any transformation."""
+"""Convolution in stock MLX operations, on any device and under any transformation.
 
-from collections.abc import Iterator
+Both products run in steps of bounded size, and nothing here evaluates an array. MLX keeps the
+arrays of its last hundred or so operations alive, so that many steps' worth is the scratch memory.
+"""
 
 import mlx.core as mx
+import numpy as np
 
-from sparse3d_shared._neighbours import NeighbourTable, search_sorted
+from sparse3d_shared._host_search import search_on_host
+from sparse3d_shared._neighbours import NeighbourTable
+from sparse3d_shared._steps import plan_steps, tap_pairs
 
 from .._bridge import from_numpy
 from .._framework import MLX
 
-_CHUNK_ELEMENTS = 1 << 22
+_STEP_ELEMENTS = 1 << 22  # Of a step's largest array.
+_STEP_TAPS = 8  # Fewer would leave more rows to a step, and more sums to add.
+
+_Runs = list[tuple[slice, list[tuple[mx.array, ...]]]]
 
 
 class _Portable:
     name = "portable"
-    search = staticmethod(search_sorted)
+    search = staticmethod(search_on_host)
 
     def gather_multiply(
         self,
@@ -24,41 +32,106 @@ class _Portable:
         table: NeighbourTable,
         mirrored: bool,
     ) -> mx.array:
-        groups, group_out = weight.shape[:2]
-        by_tap = MLX.widened(weight[:, :, ::-1] if mirrored else weight).transpose(0, 2, 3, 1)
-        parts = [mx.zeros((0, groups * group_out), feats.dtype)]
-        for _, block in _gathered(feats, table, groups, group_out, parts):
-            sums = (block @ by_tap).sum(1).swapaxes(0, 1).flatten(1)
-            parts.append((sums if bias is None else sums + bias).astype(feats.dtype))
-        return mx.concatenate(parts)
+        groups, group_out, _, group_in = weight.shape
+        by_tap = (weight[:, :, ::-1] if mirrored else weight).transpose(2, 0, 1, 3)
+        out = mx.zeros((table.target_count, groups * group_out), feats.dtype)
+        zeros = MLX.zeros((1, groups * group_out), MLX.widened(feats))
+        for rows, steps in _runs(table, groups, max(group_in, group_out)):
+            sums = None
+            for taps, sources, slots in steps:
+                products = _multiply(_rows(feats, sources), _rows(by_tap, taps))
+                products[-1:] = zeros  # What absent neighbours read.
+                term = _rows(products, slots)
+                term = term.sum(0) if len(term) > 1 else term.squeeze(0)
+                sums = term if sums is None else sums + term
+                # MLX evaluates breadth first, so this keeps the writes to `out` in pace with the
+                # steps. Making a step wait for `out` instead would turn each write into a copy.
+                (out,) = mx.depends([out], [term])
+            sums = zeros if sums is None else sums
+            out[rows] = sums if bias is None else sums + bias
+        return out
 
     def weight_gradient(
         self, target_feats: mx.array, source_feats: mx.array, table: NeighbourTable, groups: int
     ) -> mx.array:
         group_out, group_in = target_feats.shape[1] // groups, source_feats.shape[1] // groups
-        totals = [MLX.zeros((groups, table.taps, group_out, group_in), MLX.widened(source_feats))]
-        for rows, block in _gathered(source_feats, table, groups, group_out, totals):
-            left = MLX.widened(target_feats[rows]).reshape(-1, groups, 1, group_out)
-            totals.append(totals.pop() + left.transpose(1, 2, 3, 0) @ block)
-        return totals[0].swapaxes(1, 2).astype(source_feats.dtype)
+        zeros = MLX.zeros((groups, group_out, group_in), MLX.widened(source_feats))
+        totals, latest = [], zeros
+        for pieces in _pairs(table, groups * max(group_in, group_out)):
+            total = None
+            for pair in pieces:
+                # Or lazy evaluation would gather for every step at once.
+                targets, sources = mx.depends(pair, [latest])
+                term = _outer(_rows(target_feats, targets), _rows(source_feats, sources), groups)
+                latest = total = term if total is None else total + term
+            totals.append((zeros if total is None else total).astype(source_feats.dtype))
+        return mx.stack([total.reshape(zeros.shape) for total in totals], axis=2)
 
 
-def _gathered(
-    feats: mx.array, table: NeighbourTable, groups: int, group_out: int, results: list[mx.array]
-) -> Iterator[tuple[slice, mx.array]]:
-    """Runs of target rows with their (G, K, rows, C / G) neighbours, absent ones as zeros.
+def _rows(array: mx.array, rows: mx.array) -> mx.array:
+    """`array[rows]`, in the precision that sums are kept in."""
+    return MLX.widened(mx.take(array, rows, axis=0))
 
-    Each run waits for the latest of `results`, or lazy evaluation would gather them all at once.
-    """
-    entries = table.cache.get_or_build("mlx entries", lambda: from_numpy(table.entries))
-    padded = mx.concatenate([feats, mx.zeros((1, feats.shape[1]), feats.dtype)])  # Row -1.
-    width = table.taps * max(feats.shape[1], groups * group_out)
-    step = max(1, _CHUNK_ELEMENTS // width)
-    for start in range(0, table.target_count, step):
-        rows = slice(start, start + step)
-        (source,) = mx.depends([padded], results[-1:])
-        block = MLX.widened(mx.take(source, entries[rows].T, axis=0))
-        yield rows, block.reshape(*block.shape[:2], groups, -1).transpose(2, 0, 1, 3)
+
+def _multiply(block: mx.array, weight: mx.array) -> mx.array:
+    """(T, P, C_in) features by a (T, G, C_out / G, C_in / G) weight, as (T * P, C_out)."""
+    taps, groups, group_out, group_in = weight.shape
+    if groups == 1:
+        products = block @ weight.squeeze(1).swapaxes(1, 2)
+    elif group_in == 1:
+        products = block[..., None] * weight.reshape(taps, 1, groups, group_out)
+    else:
+        block = block.reshape(taps, -1, groups, group_in).swapaxes(1, 2)
+        products = (block @ weight.swapaxes(2, 3)).swapaxes(1, 2)
+    return products.reshape(-1, groups * group_out)
+
+
+def _outer(left: mx.array, right: mx.array, groups: int) -> mx.array:
+    """The sum of the outer products of paired rows, within each group."""
+    if groups == 1:
+        return left.T @ right
+    left, right = (side.reshape(len(side), groups, -1) for side in (left, right))
+    if 1 in (left.shape[2], right.shape[2]):
+        return MLX.reduce("sum", left[..., None] * right[:, :, None], (0,))
+    return left.transpose(1, 2, 0) @ right.swapaxes(0, 1)
+
+
+def _rows_per_step(width: int) -> int:
+    """A power of two, so that layers of similar widths share a plan."""
+    return max(1, _STEP_ELEMENTS >> (width - 1).bit_length())
+
+
+def _runs(table: NeighbourTable, groups: int, group_width: int) -> _Runs:
+    """Runs of target rows, each with its steps."""
+    slots = _rows_per_step(groups * group_width)
+    # A step's weights are scratch too, so wide layers take few taps and many rows at a time.
+    weight_taps = max(1, slots >> group_width.bit_length())
+    run_rows = max(1, min(slots // min(weight_taps, _STEP_TAPS, table.taps), table.target_count))
+    most_taps = min(slots // run_rows, weight_taps, table.taps)
+
+    def build() -> _Runs:
+        runs: _Runs = []
+        for start in range(0, table.target_count, run_rows):
+            rows = slice(start, start + run_rows)
+            steps = plan_steps(table.entries[rows], most_taps)
+            runs.append((rows, [tuple(map(from_numpy, step)) for step in steps]))
+        return runs
+
+    return table.cache.get_or_build(("mlx runs", run_rows, most_taps), build)
+
+
+def _pairs(table: NeighbourTable, width: int) -> list[list[list[mx.array]]]:
+    """For each tap, its [targets, sources] in pieces."""
+    length = max(1, min(_rows_per_step(width), table.target_count))
+
+    def pieces(column: np.ndarray) -> list[list[mx.array]]:
+        pairs = np.array(tap_pairs(column), np.int32)
+        starts = range(0, pairs.shape[1], length)
+        return [[from_numpy(side) for side in pairs[:, n : n + length]] for n in starts]
+
+    return table.cache.get_or_build(
+        ("mlx pairs", length), lambda: [pieces(column) for column in table.entries.T]
+    )
 
 
 PORTABLE = _Portable()
