@@ -14,14 +14,29 @@ from ._attention import (
 from ._batch_norm import SparseBatchNorm
 from ._convolution import (
     SparseConv3d,
+    SparseConvTranspose3d,
     SparseInverseConv3d,
     backend_name,
     sparse_conv3d,
+    sparse_conv_transpose3d,
     sparse_inverse_conv3d,
 )
 from ._norms import SparseGroupNorm, SparseGroupNorm32, SparseLayerNorm, SparseLayerNorm32
 from ._points import merge_duplicates, voxelize
 from ._pointwise import SparseActivation, SparseGELU, SparseLinear, SparseReLU, SparseSiLU
+from ._pooling import (
+    SparseAvgPool3d,
+    SparseGlobalAvgPool,
+    SparseGlobalMaxPool,
+    SparseGlobalSumPool,
+    SparseMaxPool3d,
+)
+from ._resampling import (
+    SparseChannel2Spatial,
+    SparseDownsample,
+    SparseSpatial2Channel,
+    SparseUpsample,
+)
 from ._tensors import (
     SparseTensor,
     VarLenTensor,
@@ -34,27 +49,38 @@ from ._tensors import (
 __all__ = [
     "BackendWarning",
     "SparseActivation",
+    "SparseAvgPool3d",
     "SparseBatchNorm",
+    "SparseChannel2Spatial",
     "SparseConv3d",
+    "SparseConvTranspose3d",
+    "SparseDownsample",
     "SparseGELU",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
+    "SparseGlobalSumPool",
     "SparseGroupNorm",
     "SparseGroupNorm32",
     "SparseInverseConv3d",
     "SparseLayerNorm",
     "SparseLayerNorm32",
     "SparseLinear",
+    "SparseMaxPool3d",
     "SparseMultiHeadAttention",
     "SparseMultiHeadRMSNorm",
     "SparseReLU",
     "SparseRotaryPositionEmbedder",
     "SparseSiLU",
+    "SparseSpatial2Channel",
     "SparseTensor",
+    "SparseUpsample",
     "VarLenTensor",
     "__version__",
     "backend_name",
     "merge_duplicates",
     "sparse_cat",
     "sparse_conv3d",
+    "sparse_conv_transpose3d",
     "sparse_inverse_conv3d",
     "sparse_scaled_dot_product_attention",
     "sparse_unbind",

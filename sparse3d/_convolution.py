@@ -1,4 +1,4 @@
-"""Submanifold, strided and inverse convolution."""
+"""Submanifold, strided, inverse and transposed convolution."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from sparse3d_shared._convolution import (
     initial_bound,
     plan_convolution,
     plan_inverse,
+    plan_transposed,
 )
 from sparse3d_shared._neighbours import Search
 
@@ -33,11 +34,14 @@ def sparse_conv3d(
     indice_key: Hashable = None,
     *,
     groups: int = 1,
+    site_rule: str = "covering",
+    onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
     """`SparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
 
     def plan(search: Search) -> ConvPlan:
-        return plan_convolution(x, weight.shape[1:4], stride, dilation, padding, indice_key, search)
+        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_convolution(x, *geometry, search, site_rule, onto)
 
     return _convolve(x, weight, bias, groups, False, plan)
 
@@ -51,11 +55,33 @@ def sparse_inverse_conv3d(
     indice_key: Hashable = None,
     *,
     groups: int = 1,
+    site_rule: str = "covering",
 ) -> SparseTensor:
     """`SparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
 
     def plan(search: Search) -> ConvPlan:
-        return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search)
+        return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search, site_rule)
+
+    return _convolve(x, weight, bias, groups, True, plan)
+
+
+def sparse_conv_transpose3d(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Size = 1,
+    dilation: Size = 1,
+    padding: Size | None = None,
+    indice_key: Hashable = None,
+    *,
+    groups: int = 1,
+    onto: SparseTensor | torch.Tensor | None = None,
+) -> SparseTensor:
+    """`SparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
+
+    def plan(search: Search) -> ConvPlan:
+        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_transposed(x, *geometry, search, onto)
 
     return _convolve(x, weight, bias, groups, True, plan)
 
@@ -116,6 +142,9 @@ class SparseConv3d(_Convolution):
     With stride 1 and no padding given, the layer is submanifold: it keeps the input's sites and
     order. Otherwise it outputs every site whose window holds an input, sorted.
 
+    Called with `onto`, a tensor or (M, 4) coordinates in output voxels, the layer is read at those
+    sites instead. The result then takes a tensor's order, extent, scale and link.
+
     Args:
         in_channels: C_in.
         out_channels: C_out.
@@ -126,6 +155,98 @@ class SparseConv3d(_Convolution):
         bias: Whether to add a learned (C_out,) `bias`.
         indice_key: A name that the matching inverse layer can check. Never needed for caching.
         groups: Independent groups of channels. `weight` is (C_out, Kx, Ky, Kz, C_in / groups).
+        site_rule: "covering", as above, or "minkowski" for MinkowskiEngine's geometry: the sites
+            are `floor(coords / stride)`, and the default padding is 0 on even axes.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        padding: Size | None = None,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+        site_rule: str = "covering",
+    ) -> None:
+        super().__init__()
+        geometry = kernel_size, stride, dilation, padding, indice_key
+        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
+        self._make_parameters(bias, inverse=False)
+
+    def forward(
+        self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None
+    ) -> SparseTensor:
+        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        options: dict[str, Any] = {"groups": self.groups, "site_rule": self.site_rule}
+        return sparse_conv3d(x, self.weight, self.bias, *geometry, **options, onto=onto)
+
+
+class SparseInverseConv3d(_Convolution):
+    """Dense `conv_transpose3d`, read at the sites that the latest strided layer started from.
+
+    Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
+    The kernel size, stride and dilation must be that layer's, and the padding is taken from it.
+    With stride 1 the sites stay, unless `indice_key` names a layer that changed them.
+
+    Args:
+        in_channels: C_in.
+        out_channels: C_out.
+        kernel_size: An int or three, as are `stride` and `dilation`.
+        stride: The step between windows.
+        dilation: The step between taps.
+        bias: Whether to add a learned (C_out,) `bias`.
+        indice_key: If given, the layer that is undone must have the same one.
+        groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
+        site_rule: Whose default padding applies where the sites stay; see `SparseConv3d`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+        site_rule: str = "covering",
+    ) -> None:
+        super().__init__()
+        geometry = kernel_size, stride, dilation, None, indice_key
+        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
+        self._make_parameters(bias, inverse=True)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        geometry = self.stride, self.dilation, self.indice_key
+        return sparse_inverse_conv3d(
+            x, self.weight, self.bias, *geometry, groups=self.groups, site_rule=self.site_rule
+        )
+
+
+class SparseConvTranspose3d(_Convolution):
+    """Dense `conv_transpose3d`, on every site that it reaches.
+
+    Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
+    The new sites are sorted. If `x` declares an extent, they are clipped to the dense output shape.
+    Called with `onto`, the layer is read at those sites instead, as `SparseConv3d` is.
+
+    Args:
+        in_channels: C_in.
+        out_channels: C_out.
+        kernel_size: An int or three, as are `stride`, `dilation` and `padding`.
+        stride: The step between windows.
+        dilation: The step between taps.
+        padding: Default: `((K - 1) // 2) * dilation`.
+        bias: Whether to add a learned (C_out,) `bias`.
+        indice_key: A name that the matching inverse layer can check.
+        groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
     """
 
     def __init__(
@@ -145,49 +266,12 @@ class SparseConv3d(_Convolution):
         self._configure(
             in_channels, out_channels, kernel_size, stride, dilation, padding, indice_key, groups
         )
-        self._make_parameters(bias, inverse=False)
-
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
-        return sparse_conv3d(x, self.weight, self.bias, *geometry, groups=self.groups)
-
-
-class SparseInverseConv3d(_Convolution):
-    """Dense `conv_transpose3d`, read at the sites that the latest strided layer started from.
-
-    Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
-    The kernel size, stride and dilation must be that layer's, and the padding is taken from it.
-    With stride 1 the sites stay, unless `indice_key` names a layer that changed them.
-
-    Args:
-        in_channels: C_in.
-        out_channels: C_out.
-        kernel_size: An int or three, as are `stride` and `dilation`.
-        stride: The step between windows.
-        dilation: The step between taps.
-        bias: Whether to add a learned (C_out,) `bias`.
-        indice_key: If given, the layer that is undone must have the same one.
-        groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
-    """
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        bias: bool = True,
-        indice_key: Hashable = None,
-        *,
-        groups: int = 1,
-    ) -> None:
-        super().__init__()
-        self._configure(
-            in_channels, out_channels, kernel_size, stride, dilation, None, indice_key, groups
-        )
         self._make_parameters(bias, inverse=True)
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        geometry = self.stride, self.dilation, self.indice_key
-        return sparse_inverse_conv3d(x, self.weight, self.bias, *geometry, groups=self.groups)
+    def forward(
+        self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None
+    ) -> SparseTensor:
+        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        return sparse_conv_transpose3d(
+            x, self.weight, self.bias, *geometry, groups=self.groups, onto=onto
+        )

@@ -14,9 +14,11 @@ from ._attention import (
 from ._batch_norm import MlxSparseBatchNorm
 from ._convolution import (
     MlxSparseConv3d,
+    MlxSparseConvTranspose3d,
     MlxSparseInverseConv3d,
     mlx_backend_name,
     mlx_sparse_conv3d,
+    mlx_sparse_conv_transpose3d,
     mlx_sparse_inverse_conv3d,
 )
 from ._norms import (
@@ -33,6 +35,19 @@ from ._pointwise import (
     MlxSparseReLU,
     MlxSparseSiLU,
 )
+from ._pooling import (
+    MlxSparseAvgPool3d,
+    MlxSparseGlobalAvgPool,
+    MlxSparseGlobalMaxPool,
+    MlxSparseGlobalSumPool,
+    MlxSparseMaxPool3d,
+)
+from ._resampling import (
+    MlxSparseChannel2Spatial,
+    MlxSparseDownsample,
+    MlxSparseSpatial2Channel,
+    MlxSparseUpsample,
+)
 from ._tensors import (
     MlxSparseTensor,
     MlxVarLenTensor,
@@ -45,27 +60,38 @@ from ._tensors import (
 __all__ = [
     "BackendWarning",
     "MlxSparseActivation",
+    "MlxSparseAvgPool3d",
     "MlxSparseBatchNorm",
+    "MlxSparseChannel2Spatial",
     "MlxSparseConv3d",
+    "MlxSparseConvTranspose3d",
+    "MlxSparseDownsample",
     "MlxSparseGELU",
+    "MlxSparseGlobalAvgPool",
+    "MlxSparseGlobalMaxPool",
+    "MlxSparseGlobalSumPool",
     "MlxSparseGroupNorm",
     "MlxSparseGroupNorm32",
     "MlxSparseInverseConv3d",
     "MlxSparseLayerNorm",
     "MlxSparseLayerNorm32",
     "MlxSparseLinear",
+    "MlxSparseMaxPool3d",
     "MlxSparseMultiHeadAttention",
     "MlxSparseMultiHeadRMSNorm",
     "MlxSparseReLU",
     "MlxSparseRotaryPositionEmbedder",
     "MlxSparseSiLU",
+    "MlxSparseSpatial2Channel",
     "MlxSparseTensor",
+    "MlxSparseUpsample",
     "MlxVarLenTensor",
     "__version__",
     "mlx_backend_name",
     "mlx_merge_duplicates",
     "mlx_sparse_cat",
     "mlx_sparse_conv3d",
+    "mlx_sparse_conv_transpose3d",
     "mlx_sparse_inverse_conv3d",
     "mlx_sparse_scaled_dot_product_attention",
     "mlx_sparse_unbind",

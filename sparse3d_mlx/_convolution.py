@@ -1,6 +1,7 @@
-"""Submanifold, strided and inverse convolution."""
+"""Submanifold, strided, inverse and transposed convolution."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
@@ -12,6 +13,7 @@ from sparse3d_shared._convolution import (
     initial_bound,
     plan_convolution,
     plan_inverse,
+    plan_transposed,
 )
 from sparse3d_shared._neighbours import Search
 
@@ -32,11 +34,14 @@ def mlx_sparse_conv3d(
     indice_key: Hashable = None,
     *,
     groups: int = 1,
+    site_rule: str = "covering",
+    onto: MlxSparseTensor | mx.array | None = None,
 ) -> MlxSparseTensor:
     """`MlxSparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
 
     def plan(search: Search) -> ConvPlan:
-        return plan_convolution(x, weight.shape[1:4], stride, dilation, padding, indice_key, search)
+        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_convolution(x, *geometry, search, site_rule, onto)
 
     return _convolve(x, weight, bias, groups, False, plan)
 
@@ -50,11 +55,33 @@ def mlx_sparse_inverse_conv3d(
     indice_key: Hashable = None,
     *,
     groups: int = 1,
+    site_rule: str = "covering",
 ) -> MlxSparseTensor:
     """`MlxSparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
 
     def plan(search: Search) -> ConvPlan:
-        return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search)
+        return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search, site_rule)
+
+    return _convolve(x, weight, bias, groups, True, plan)
+
+
+def mlx_sparse_conv_transpose3d(
+    x: MlxSparseTensor,
+    weight: mx.array,
+    bias: mx.array | None = None,
+    stride: Size = 1,
+    dilation: Size = 1,
+    padding: Size | None = None,
+    indice_key: Hashable = None,
+    *,
+    groups: int = 1,
+    onto: MlxSparseTensor | mx.array | None = None,
+) -> MlxSparseTensor:
+    """`MlxSparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
+
+    def plan(search: Search) -> ConvPlan:
+        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_transposed(x, *geometry, search, onto)
 
     return _convolve(x, weight, bias, groups, True, plan)
 
@@ -106,16 +133,19 @@ class MlxSparseConv3d(_Convolution):
         indice_key: Hashable = None,
         *,
         groups: int = 1,
+        site_rule: str = "covering",
     ) -> None:
         super().__init__()
-        self._configure(
-            in_channels, out_channels, kernel_size, stride, dilation, padding, indice_key, groups
-        )
+        geometry = kernel_size, stride, dilation, padding, indice_key
+        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
         self._make_parameters(bias, inverse=False)
 
-    def __call__(self, x: MlxSparseTensor) -> MlxSparseTensor:
+    def __call__(
+        self, x: MlxSparseTensor, onto: MlxSparseTensor | mx.array | None = None
+    ) -> MlxSparseTensor:
         geometry = self.stride, self.dilation, self.padding, self.indice_key
-        return mlx_sparse_conv3d(x, self.weight, self.bias, *geometry, groups=self.groups)
+        options: dict[str, Any] = {"groups": self.groups, "site_rule": self.site_rule}
+        return mlx_sparse_conv3d(x, self.weight, self.bias, *geometry, **options, onto=onto)
 
 
 class MlxSparseInverseConv3d(_Convolution):
@@ -132,13 +162,49 @@ class MlxSparseInverseConv3d(_Convolution):
         indice_key: Hashable = None,
         *,
         groups: int = 1,
+        site_rule: str = "covering",
     ) -> None:
         super().__init__()
-        self._configure(
-            in_channels, out_channels, kernel_size, stride, dilation, None, indice_key, groups
-        )
+        geometry = kernel_size, stride, dilation, None, indice_key
+        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
         self._make_parameters(bias, inverse=True)
 
     def __call__(self, x: MlxSparseTensor) -> MlxSparseTensor:
         geometry = self.stride, self.dilation, self.indice_key
-        return mlx_sparse_inverse_conv3d(x, self.weight, self.bias, *geometry, groups=self.groups)
+        return mlx_sparse_inverse_conv3d(
+            x, self.weight, self.bias, *geometry, groups=self.groups, site_rule=self.site_rule
+        )
+
+
+class MlxSparseConvTranspose3d(_Convolution):
+    """Dense `conv_transpose3d`, on every site that it reaches.
+
+    See `sparse3d.SparseConvTranspose3d`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        padding: Size | None = None,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        self._configure(
+            in_channels, out_channels, kernel_size, stride, dilation, padding, indice_key, groups
+        )
+        self._make_parameters(bias, inverse=True)
+
+    def __call__(
+        self, x: MlxSparseTensor, onto: MlxSparseTensor | mx.array | None = None
+    ) -> MlxSparseTensor:
+        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        return mlx_sparse_conv_transpose3d(
+            x, self.weight, self.bias, *geometry, groups=self.groups, onto=onto
+        )

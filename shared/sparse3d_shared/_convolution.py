@@ -5,14 +5,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ._checks import checked_int, checked_triple
+from ._checks import check_choice, checked_int, checked_triple
 from ._framework import Array
+from ._geometry import check_coords
 from ._neighbours import NeighbourMap, Search
-from ._resampling import Covering
+from ._resampling import Covering, Flooring, Rule, Spreading
 from ._sites import Link, SiteSet
 from ._sparse import Self, SparseBase
 from ._storage import Scale
 from ._window import UNIT, Window
+
+SITE_RULES: dict[str, type[Rule]] = {"covering": Covering, "minkowski": Flooring}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +38,32 @@ def plan_convolution(
     padding: Any,
     indice_key: Hashable,
     search: Search,
+    site_rule: str = "covering",
+    onto: Any = None,
 ) -> ConvPlan:
-    sites = x._sites
-    if padding is None and checked_triple("stride", stride) == UNIT:
-        return ConvPlan(sites.submanifold_map(Window.submanifold(kernel_size, dilation), search))
-    rule = Covering(Window.strided(kernel_size, stride, padding, dilation))
-    child = sites.child(rule, indice_key)
-    scale = tuple(old * step for old, step in zip(x._scale, rule.window.stride, strict=True))
-    return ConvPlan(sites.child_map(rule, child, search), child, scale)
+    window = _window(kernel_size, stride, dilation, padding, site_rule)
+    rule = SITE_RULES[site_rule](window)
+    if onto is not None:
+        return _plan_onto(x, rule, onto, search)
+    if window.stride == UNIT and (padding is None or site_rule == "minkowski"):
+        return ConvPlan(x._sites.submanifold_map(window, search))
+    return _plan_child(x, rule, indice_key, search)
+
+
+def plan_transposed(
+    x: SparseBase,
+    kernel_size: Any,
+    stride: Any,
+    dilation: Any,
+    padding: Any,
+    indice_key: Hashable,
+    search: Search,
+    onto: Any = None,
+) -> ConvPlan:
+    rule = Spreading(Window.strided(kernel_size, stride, padding, dilation))
+    if onto is not None:
+        return _plan_onto(x, rule, onto, search)
+    return _plan_child(x, rule, indice_key, search)
 
 
 def plan_inverse(
@@ -52,14 +73,53 @@ def plan_inverse(
     dilation: Any,
     indice_key: Hashable,
     search: Search,
+    site_rule: str = "covering",
 ) -> ConvPlan:
-    sites, stride = x._sites, checked_triple("stride", stride)
-    window = Window.submanifold(kernel_size, dilation)
-    if stride == UNIT and not _names_a_link(sites, indice_key):
+    sites, window = x._sites, _window(kernel_size, stride, dilation, None, site_rule)
+    if window.stride == UNIT and not _names_a_link(sites, indice_key):
         return ConvPlan(sites.submanifold_map(window, search).reversed())
-    link = _checked_link(sites.link, (window.kernel, stride, window.dilation), indice_key)
-    scale = tuple(old / step for old, step in zip(x._scale, stride, strict=True))
-    return ConvPlan(link.parent.child_map(link.rule, sites, search).reversed(), link.parent, scale)
+    link = _checked_link(sites.link, (window.kernel, window.stride, window.dilation), indice_key)
+    neighbours = link.parent.child_map(link.rule, sites, search).reversed()
+    return ConvPlan(neighbours, link.parent, scale_before(x, link.rule))
+
+
+def scale_after(x: SparseBase, rule: Rule) -> Scale:
+    return tuple(old * factor for old, factor in zip(x._scale, rule.scaling, strict=True))
+
+
+def scale_before(x: SparseBase, rule: Rule) -> Scale:
+    return tuple(old / factor for old, factor in zip(x._scale, rule.scaling, strict=True))
+
+
+def _window(kernel_size: Any, stride: Any, dilation: Any, padding: Any, site_rule: str) -> Window:
+    check_choice("site_rule", site_rule, tuple(SITE_RULES))
+    if padding is None and site_rule == "minkowski":
+        return Window.minkowski(kernel_size, stride, dilation)
+    if padding is None and checked_triple("stride", stride) == UNIT:
+        return Window.submanifold(kernel_size, dilation)
+    return Window.strided(kernel_size, stride, padding, dilation)
+
+
+def _plan_child(x: SparseBase, rule: Rule, indice_key: Hashable, search: Search) -> ConvPlan:
+    sites = x._sites
+    child = sites.child(rule, indice_key)
+    return ConvPlan(sites.child_map(rule, child, search), child, scale_after(x, rule))
+
+
+def _plan_onto(x: SparseBase, rule: Rule, onto: Any, search: Search) -> ConvPlan:
+    framework = x._framework
+    if not isinstance(onto, SparseBase):
+        check_coords(framework, onto, "onto")
+        onto = type(x)(onto, onto, (len(x),), scale=scale_after(x, rule))
+    framework.check_array("The feats of onto", onto.feats)
+    framework.check_same_device("onto", onto.feats, "x", x.feats)
+    if len(onto) != len(x):
+        raise ValueError(
+            f"onto must have the batch size of x, {len(x)}; got {len(onto)}. "
+            "Pass shape=(B,) when building a tensor whose last samples are empty."
+        )
+    neighbours = x._sites.map_onto(onto._sites, rule.window, rule.refines, search)
+    return ConvPlan(neighbours, onto._sites, onto._scale)
 
 
 def _names_a_link(sites: SiteSet, indice_key: Hashable) -> bool:
@@ -143,8 +203,9 @@ class ConvSettings:
         padding: Any,
         indice_key: Hashable,
         groups: int,
+        site_rule: str = "covering",
     ) -> None:
-        window = Window.strided(kernel_size, stride, padding, dilation)
+        window = _window(kernel_size, stride, dilation, padding, site_rule)
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
         self.groups = checked_int("groups", groups)
@@ -155,7 +216,7 @@ class ConvSettings:
             )
         self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
         self.padding = None if padding is None else window.padding
-        self.indice_key = indice_key
+        self.indice_key, self.site_rule = indice_key, site_rule
 
     def _weight_shape(self, inverse: bool) -> tuple[int, ...]:
         first, last = self.out_channels, self.in_channels
@@ -166,7 +227,7 @@ class ConvSettings:
     def _describe(self, has_bias: bool) -> str:
         defaults = {"stride": UNIT, "dilation": UNIT, "padding": None, "indice_key": None}
         parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
-        for name, default in (defaults | {"groups": 1}).items():
+        for name, default in (defaults | {"groups": 1, "site_rule": "covering"}).items():
             if getattr(self, name) != default:
                 parts.append(f"{name}={getattr(self, name)!r}")
         return ", ".join(parts if has_bias else [*parts, "bias=False"])

@@ -9,7 +9,8 @@ from ._checks import check_choice, check_row_count, checked_int, per_axis
 from ._framework import NUMPY, Array, Framework
 from ._geometry import check_coords, int32_coords
 from ._keys import Box, check_int32_range
-from ._plan_ops import PlanArray, PlanOps, inverse_permutation, run_starts
+from ._plan_ops import PlanArray, PlanOps, run_starts
+from ._row_maps import RowMap, fold_stock, per_row
 from ._sites import SiteSet, check_batch_indices
 
 MERGES = ("mean", "sum", "max")
@@ -22,47 +23,23 @@ class Merge:
         rows = SiteSet(ops, coords, batch_size)
         lows, highs = rows.bounds()
         box = Box.spanning(rows.batch_size, lows[1:], highs[1:])
-        keys, self._order = ops.sort(box.keys(ops, coords), box.volume)
+        keys, order = ops.sort(box.keys(ops, coords), box.volume)
         is_start = run_starts(ops, keys)
-        self._starts = ops.nonzero(is_start)
-        ends = ops.xp.concatenate([self._starts, ops.full((1,), len(keys))])[1:]
-        self._counts = ends - self._starts
-        self.sites = SiteSet(ops, coords[self._order[self._starts]], rows.batch_size)
+        starts = ops.nonzero(is_start)
+        self.sites = SiteSet(ops, coords[order[starts]], rows.batch_size)
         self.site_of_row = ops.full((len(keys),), 0)
-        self.site_of_row[self._order] = ops.xp.cumsum(is_start, 0) - 1
+        self.site_of_row[order] = ops.xp.cumsum(is_start, 0) - 1
+        bounds = ops.xp.concatenate([starts, ops.full((1,), len(keys))])
+        self.rows = RowMap(ops, bounds, order, len(keys))
 
     def apply(self, framework: Framework, feats: Array, reduce: str) -> Array:
-        """One row per site. Differentiable, and made of gathers alone so that it repeats."""
-        xp, ops = framework.xp, self.sites.ops
-        if reduce == "mean" and not framework.is_floating(feats):
-            feats = framework.astype(feats, xp.float32)
-        if len(self._counts) == 0:
-            return feats
-        values, channel_axes = framework.widened(feats), (1,) * (feats.ndim - 1)
-        parts, members = [], []
-        # Sites with similar counts are reduced together, padded to at most twice their rows.
-        for power in range((int(self._counts.max()) - 1).bit_length() + 1):
-            width = 1 << power
-            sites = ops.nonzero((self._counts <= width) & (self._counts > width // 2))
-            if len(sites) == 0:
-                continue
-            counts, slots = self._counts[sites][:, None], ops.arange(width)[None, :]
-            real = slots < counts
-            rows = self._order[self._starts[sites][:, None] + ops.xp.where(real, slots, 0)]
-            block = framework.take(values, framework.from_plan(rows.reshape(-1), feats))
-            block = block.reshape((len(sites), width, *feats.shape[1:]))
-            if reduce != "max":
-                real = framework.from_plan(real.reshape((*real.shape, *channel_axes)), feats)
-                block = xp.where(real, block, framework.zeros((), block))
-            part = framework.reduce("max" if reduce == "max" else "sum", block, (1,))
-            if reduce == "mean":
-                counts = framework.from_plan(counts.reshape((-1, *channel_axes)), feats)
-                part = part / framework.astype(counts, part.dtype)
-            parts.append(part)
-            members.append(sites)
-        ranks = inverse_permutation(ops, ops.xp.concatenate(members))
-        merged = framework.take(xp.concatenate(parts), framework.from_plan(ranks, feats))
-        return framework.astype(merged, feats.dtype) if framework.is_floating(feats) else merged
+        """One row per site. Differentiable, and repeatable since each row is read once."""
+        if reduce != "mean":
+            return fold_stock(framework, reduce, self.rows, feats)
+        if not framework.is_floating(feats):
+            feats = framework.astype(feats, framework.xp.float32)
+        sums = fold_stock(framework, "sum", self.rows, framework.widened(feats))
+        return framework.astype(sums / per_row(framework, self.rows.counts(), sums), feats.dtype)
 
 
 def merge_rows(

@@ -2,25 +2,45 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import ClassVar
 
 from ._checks import Triple, check_row_count
 from ._keys import Box, SiteIndex, check_int32_range
-from ._plan_ops import PlanArray, PlanOps
+from ._plan_ops import PlanArray
 from ._window import Window
 
 # Candidates per input held at once, which bounds memory under large kernels.
 _CANDIDATES_PER_MERGE = 32
 
+# Along one axis, for every input: an output cell, and whether the input leads to it.
+_Candidates = list[tuple[PlanArray, PlanArray | bool]]
+
 
 @dataclass(frozen=True)
-class Covering:
-    """The rule of strided convolution: every output whose window holds an input, sorted."""
+class Rule(ABC):
+    """How a layer makes its sorted output sites from its input's, axis by axis."""
 
     window: Window
+    refines: ClassVar[bool] = False  # Whether the window reads the outputs from the inputs.
 
+    @property
+    def scaling(self) -> tuple[Fraction, ...]:
+        """An output voxel's size over an input voxel's."""
+        return tuple(Fraction(step) ** (-1 if self.refines else 1) for step in self.window.stride)
+
+    @abstractmethod
     def extent(self, parent_extent: Triple) -> Triple:
-        return self.window.output_extent(parent_extent)
+        """The extent that the output declares."""
+
+    @abstractmethod
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        """The least and greatest output of the inputs from `low` to `high`."""
+
+    @abstractmethod
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates: ...
 
     def coords(self, parent: SiteIndex, extent: Triple | None) -> PlanArray:
         ops = parent.ops
@@ -29,8 +49,11 @@ class Covering:
             return ops.full((0, 4), 0, "int32")
         coords = ops.astype(parent.coords, "int64")
         axes = [
-            _axis_candidates(ops, coords[:, column], box, column, *geometry)
-            for column, geometry in enumerate(self.window.axes(), start=1)
+            [
+                ((cells - box.lows[n]) * box.pitches[n], box.holds(n, cells) & exists)
+                for cells, exists in self._candidates(n - 1, coords[:, n])
+            ]
+            for n in (1, 2, 3)
         ]
         sample_keys = coords[:, 0] * box.pitches[0]
         pending: list[PlanArray] = []
@@ -44,10 +67,9 @@ class Covering:
 
     def _output_box(self, parent: SiteIndex, extent: Triple | None) -> Box | None:
         lows, highs = [], []
-        for axis, (kernel, stride, padding, dilation) in enumerate(self.window.axes()):
-            first = parent.box.lows[axis + 1] + padding
-            low = -((dilation * (kernel - 1) - first) // stride)
-            high = (first + parent.box.sizes[axis + 1] - 1) // stride
+        for axis in range(3):
+            first = parent.box.lows[axis + 1]
+            low, high = self._span(axis, first, first + parent.box.sizes[axis + 1] - 1)
             if extent is not None:
                 low, high = max(low, 0), min(high, extent[axis] - 1)
             if low > high or len(parent.keys) == 0:
@@ -58,33 +80,83 @@ class Covering:
         return Box.spanning(parent.box.sizes[0], lows, highs)
 
 
+@dataclass(frozen=True)
+class Covering(Rule):
+    """The rule of strided convolution: every output whose window holds an input."""
+
+    def extent(self, parent_extent: Triple) -> Triple:
+        return self.window.output_extent(parent_extent)
+
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        return -((dilation * (kernel - 1) - low - padding) // stride), (high + padding) // stride
+
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        # The taps that solve `output * stride + tap * dilation = cell + padding` have a period.
+        common = math.gcd(stride, dilation)
+        period = stride // common
+        shifted = cells + padding
+        reduced = shifted // common
+        solvable = reduced * common == shifted
+        first_tap = (reduced - reduced // period * period) * pow(dilation // common, -1, period)
+        first_tap -= first_tap // period * period
+        taps = (first_tap + skipped for skipped in range(0, kernel, period))
+        return [((shifted - tap * dilation) // stride, solvable & (tap < kernel)) for tap in taps]
+
+
+@dataclass(frozen=True)
+class Flooring(Rule):
+    """MinkowskiEngine's rule: `floor(input / stride)`, whatever the kernel."""
+
+    def extent(self, parent_extent: Triple) -> Triple:
+        x, y, z = (-(-n // step) for n, step in zip(parent_extent, self.window.stride, strict=True))
+        return x, y, z
+
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        return low // self.window.stride[axis], high // self.window.stride[axis]
+
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
+        return [(cells // self.window.stride[axis], True)]
+
+
+@dataclass(frozen=True)
+class Downsampling(Flooring):
+    """The link that `SparseUpsample` follows."""
+
+
+@dataclass(frozen=True)
+class Folding(Flooring):
+    """The link that `SparseChannel2Spatial` follows."""
+
+
+@dataclass(frozen=True)
+class Spreading(Rule):
+    """The rule of transposed convolution: every cell in the window of an input."""
+
+    refines: ClassVar[bool] = True
+
+    def extent(self, parent_extent: Triple) -> Triple:
+        x, y, z = (
+            max(0, (size - 1) * s - 2 * p + d * (k - 1) + 1) if size else 0
+            for size, (k, s, p, d) in zip(parent_extent, self.window.axes(), strict=True)
+        )
+        return x, y, z
+
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        return low * stride - padding, high * stride - padding + dilation * (kernel - 1)
+
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        return [(cells * stride - padding + tap * dilation, True) for tap in range(kernel)]
+
+
 # By the name that stored tensors carry, so a name never changes.
-RULES = {"covering": Covering}
-
-
-def _axis_candidates(
-    ops: PlanOps,
-    cells: PlanArray,
-    box: Box,
-    column: int,
-    kernel: int,
-    stride: int,
-    padding: int,
-    dilation: int,
-) -> list[tuple[PlanArray, PlanArray]]:
-    """The outputs along one axis that read each input, as (key term, exists) pairs."""
-    # The taps that solve `output * stride + tap * dilation = cell + padding` recur with a period.
-    common = math.gcd(stride, dilation)
-    period = stride // common
-    shifted = cells + padding
-    reduced = shifted // common
-    solvable = reduced * common == shifted
-    first_tap = (reduced - reduced // period * period) * pow(dilation // common, -1, period)
-    first_tap -= first_tap // period * period
-    candidates = []
-    for skipped in range(0, kernel, period):
-        tap = first_tap + skipped
-        output = (shifted - tap * dilation) // stride
-        exists = solvable & (tap < kernel) & box.holds(column, output)
-        candidates.append(((output - box.lows[column]) * box.pitches[column], exists))
-    return candidates
+RULES: dict[str, type[Rule]] = {
+    "covering": Covering,
+    "flooring": Flooring,
+    "downsampling": Downsampling,
+    "folding": Folding,
+    "spreading": Spreading,
+}

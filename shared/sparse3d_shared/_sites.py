@@ -11,17 +11,17 @@ from ._checks import Triple, check_batch_size
 from ._keys import Box, SiteIndex
 from ._neighbours import NeighbourMap, NeighbourTable, Search
 from ._plan_ops import PlanArray, PlanOps
-from ._resampling import Covering
+from ._resampling import Rule
 from ._samples import Samples
 from ._window import Window
 
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """How a site set was made from a finer one."""
+    """How a site set was made from another."""
 
     parent: "SiteSet"
-    rule: Covering
+    rule: Rule
     indice_key: Hashable = None
 
 
@@ -112,7 +112,7 @@ class SiteSet:
             window, lambda: NeighbourMap(NeighbourTable.between(index, index, window, search))
         )
 
-    def child(self, rule: Covering, indice_key: Hashable = None) -> "SiteSet":
+    def child(self, rule: Rule, indice_key: Hashable = None) -> "SiteSet":
         """The set that `rule` makes from this one."""
         child = self._children.get(rule)
         if child is None:
@@ -126,14 +126,36 @@ class SiteSet:
             return child.variant(child.extent, Link(self, rule, indice_key))
         return child
 
-    def child_map(self, rule: Covering, child: "SiteSet", search: Search) -> NeighbourMap:
+    def child_map(self, rule: Rule, child: "SiteSet", search: Search) -> NeighbourMap:
         """The map from this set to `child`, which `rule` made from it."""
         return self.cache.get_or_build(
             ("child map", rule, self.extent),
-            lambda: NeighbourMap(
-                NeighbourTable.between(self.index, child.index, rule.window, search)
-            ),
+            lambda: self._map_to(child, rule.window, rule.refines, search),
         )
+
+    def map_onto(
+        self, other: "SiteSet", window: Window, refines: bool, search: Search
+    ) -> NeighbourMap:
+        """The map from this set to any other. With `refines`, the window reads the other."""
+        return self.cache_with(other).get_or_build(
+            (window, refines), lambda: self._map_to(other, window, refines, search)
+        )
+
+    def _map_to(
+        self, other: "SiteSet", window: Window, refines: bool, search: Search
+    ) -> NeighbourMap:
+        sources, targets = (other, self) if refines else (self, other)
+        table = NeighbourTable.between(sources.index, targets.index, window, search)
+        return NeighbourMap(table, backwards=refines)
+
+    def cache_with(self, *others: "SiteSet") -> Cache:
+        """A cache for what depends on other sets too, which goes when any of them does."""
+        cache = self.cache
+        for other in others:
+            by_index: weakref.WeakKeyDictionary[SiteIndex, Cache]
+            by_index = cache.get_or_build("with other sites", weakref.WeakKeyDictionary)
+            cache = by_index.setdefault(other.index, Cache())
+        return cache
 
     def variant(self, extent: Triple | None, link: Link | None) -> "SiteSet":
         """The same sites and caches under another extent or link."""

@@ -35,6 +35,13 @@ class Window:
         paddings = checked_triple("padding", padding, minimum=0)
         return cls(kernel, checked_triple("stride", stride), paddings, dilations)
 
+    @classmethod
+    def minkowski(cls, kernel_size: Any, stride: Any, dilation: Any = 1) -> "Window":
+        """Centred on odd axes, and starting at the output's own cell on even ones."""
+        unpadded = cls.strided(kernel_size, stride, 0, dilation)
+        padding = [k // 2 * d if k % 2 else 0 for k, _, _, d in unpadded.axes()]
+        return cls.strided(kernel_size, stride, padding, dilation)
+
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)

@@ -10,6 +10,7 @@ from sparse3d_shared._cpu import load_kernels
 from sparse3d_shared._cpu.teams import OpenMPTeam
 from sparse3d_shared._keys import SiteIndex
 from sparse3d_shared._neighbours import NeighbourTable
+from sparse3d_shared._row_maps import RowMap
 from sparse3d_shared._window import Window
 
 from .._bridge import to_numpy
@@ -71,6 +72,14 @@ class _Cpu:
             to_numpy(out),
         )
         return out.to(dtype)
+
+
+def fold_rows(op: str, rows: RowMap, *operands: torch.Tensor) -> torch.Tensor:
+    feats, backend = operands[0], _instance()
+    out = _empty((rows.target_count, feats.shape[1]), feats.dtype)
+    views = (to_numpy(operand.contiguous()) for operand in operands)
+    backend._kernels.fold_rows(backend._team, _precision(feats), op, rows, to_numpy(out), *views)
+    return out
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -7,13 +7,16 @@ weight gradients are float32, or float64 beside float64 features. `out` is conti
 import numpy as np
 
 from .._neighbours import NeighbourTable
+from .._row_maps import RowMap
+from . import depthwise as _depthwise
+from . import fold_rows as _fold
 from . import gather_multiply as _forward
 from . import weight_gradient as _backward
 from .search import search
 from .teams import Team
 from .vectors import CONVERTS_FLOAT16
 
-__all__ = ["gather_multiply", "search", "weight_gradient"]
+__all__ = ["fold_rows", "gather_multiply", "search", "weight_gradient"]
 
 
 def gather_multiply(
@@ -37,7 +40,8 @@ def gather_multiply(
             out[:] = wide
     else:
         feats = np.ascontiguousarray(feats)
-        _forward.gather_multiply(team, precision, feats, weight, bias, table, mirrored, out)
+        kernels = _depthwise if _is_depthwise(weight) else _forward
+        kernels.gather_multiply(team, precision, feats, weight, bias, table, mirrored, out)
 
 
 def weight_gradient(
@@ -54,7 +58,31 @@ def weight_gradient(
     if precision == "float16" and not CONVERTS_FLOAT16:
         precision = dtype = "float32"
     targets, sources = (np.ascontiguousarray(f, dtype) for f in (target_feats, source_feats))
-    _backward.weight_gradient(team, precision, targets, sources, table, out)
+    kernels = _depthwise if _is_depthwise(out) else _backward
+    kernels.weight_gradient(team, precision, targets, sources, table, out)
+
+
+def fold_rows(
+    team: Team, precision: str, op: str, rows: RowMap, out: np.ndarray, *operands: np.ndarray
+) -> None:
+    """`fold_stock` on two-dimensional floating operands."""
+    counts = rows.source_count, rows.source_count, rows.target_count
+    for array, count in zip(operands, counts[: 3 if op == "tied" else 1], strict=True):
+        _check_rows(array, count, out.shape[1])
+    _check_rows(out, rows.target_count, operands[0].shape[1])
+    if out.size == 0:
+        return
+    if precision == "float16" and not CONVERTS_FLOAT16:
+        wide = np.empty(out.shape, np.float32)
+        fold_rows(team, "float32", op, rows, wide, *(array.astype("f4") for array in operands))
+        with np.errstate(over="ignore"):
+            out[:] = wide
+    else:
+        _fold.fold_rows(team, precision, op, rows, out, *map(np.ascontiguousarray, operands))
+
+
+def _is_depthwise(weight: np.ndarray) -> bool:
+    return weight.shape[0] > 1 and weight.shape[1] == weight.shape[3] == 1
 
 
 def _check_rows(feats: np.ndarray, rows: int, channels: int) -> None:

@@ -44,7 +44,7 @@ def tile_columns(dtype: Any) -> int:
     return _TILE_BYTES // np.dtype(dtype).itemsize
 
 
-class _Buffer:
+class Buffer:
     """A flat array inside generated code."""
 
     def __init__(self, context: Any, builder: Any, array_type: Any, value: Any) -> None:
@@ -74,24 +74,24 @@ class _Buffer:
         return self._builder.bitcast(self.pointer(offset, width), vector.as_pointer())
 
 
-def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+def buffered(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     return [
-        _Buffer(context, builder, kind, value) if isinstance(kind, types.Array) else value
+        Buffer(context, builder, kind, value) if isinstance(kind, types.Array) else value
         for kind, value in zip(signature.args, values, strict=True)
     ]
 
 
-def _signature(*arguments: Any) -> Any:
+def void_signature(*arguments: Any) -> Any:
     return types.void(*(a if isinstance(a, types.Array) else types.int64 for a in arguments))
 
 
-def _splat(builder: Any, scalar: Any, width: int) -> Any:
+def splat(builder: Any, scalar: Any, width: int) -> Any:
     undefined = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
     first = builder.insert_element(undefined, scalar, _I32(0))
     return builder.shuffle_vector(first, undefined, ir.Constant(ir.VectorType(_I32, width), None))
 
 
-def _multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     vector = addend.type
     name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
     kind = ir.FunctionType(vector, [vector] * 3)
@@ -124,7 +124,7 @@ def multiply_tiles(
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        rows, *operands = _operands(context, builder, signature, values)
+        rows, *operands = buffered(context, builder, signature, values)
         done = builder.append_basic_block("tiles.done")
         switch = builder.switch(rows, done)
         for count in range(1, TILE_ROWS + 1):
@@ -137,7 +137,7 @@ def multiply_tiles(
         return context.get_dummy_value()
 
     left, right = (a, a_starts, a_shift, a_step), (b, b_start, b_panel_step)
-    return _signature(rows, panels, depth, *left, *right, c, c_starts, c_shift), generate
+    return void_signature(rows, panels, depth, *left, *right, c, c_starts, c_shift), generate
 
 
 def _generate_tiles(builder: Any, rows: int, panels: Any, depth: Any, *operands: Any) -> None:
@@ -155,8 +155,8 @@ def _generate_tiles(builder: Any, rows: int, panels: Any, depth: Any, *operands:
         def accumulate(level: Any) -> None:
             right = b.load(add(b_panel, mul(level, _I64(width))), width)
             for a_row, total in zip(a_rows, sums, strict=True):
-                left = _splat(builder, a.item(add(a_row, mul(level, a_step))), width)
-                builder.store(_multiply_add(builder, left, right, builder.load(total)), total)
+                left = splat(builder, a.item(add(a_row, mul(level, a_step))), width)
+                builder.store(multiply_add(builder, left, right, builder.load(total)), total)
 
         unroll = 4 if rows == TILE_ROWS else 1
         rounds = builder.udiv(depth, _I64(unroll))
@@ -186,7 +186,7 @@ def copy_row(
     """Copy `count` values, converting them. Each panel of them lands one step after the last."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        count, source, source_start, target, target_start, step = _operands(
+        count, source, source_start, target, target_start, step = buffered(
             context, builder, signature, values
         )
         add, mul = builder.add, builder.mul
@@ -194,29 +194,29 @@ def copy_row(
 
         def move(panel: Any, lane: Any, lanes: int) -> None:
             vector = source.load(add(add(source_start, mul(panel, _I64(width))), lane), lanes)
-            vector = _convert(builder, vector, source.dtype, target.dtype)
+            vector = convert(builder, vector, source.dtype, target.dtype)
             target.store(vector, add(add(target_start, mul(panel, step)), lane))
 
         panels = builder.udiv(count, _I64(width))
         with cgutils.for_range(builder, panels) as loop:
-            _keep_rolled(builder)
+            keep_rolled(builder)
             move(loop.index, _I64(0), width)
         with cgutils.for_range(builder, builder.urem(count, _I64(width))) as loop:
-            _keep_rolled(builder)
+            keep_rolled(builder)
             move(panels, loop.index, 1)
         return context.get_dummy_value()
 
-    return _signature(
+    return void_signature(
         count, source, source_start, target, target_start, target_panel_step
     ), generate
 
 
-def _keep_rolled(builder: Any) -> None:
+def keep_rolled(builder: Any) -> None:
     """Stop LLVM from unrolling a short loop, or turning it into a call to memcpy."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
-def _convert(builder: Any, vector: Any, source: Any, target: Any) -> Any:
+def convert(builder: Any, vector: Any, source: Any, target: Any) -> Any:
     if source == target:
         return vector
     half, single, short, word = (
@@ -253,4 +253,4 @@ def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
         builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
         return context.get_dummy_value()
 
-    return _signature(array, offset), generate
+    return void_signature(array, offset), generate

@@ -1,0 +1,88 @@
+"""Pooling over windows and over whole samples, for both frameworks."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ._checks import check_choice
+from ._convolution import SITE_RULES, plan_convolution
+from ._framework import Array
+from ._neighbours import Search
+from ._plan_ops import HOST, PlanOps
+from ._row_maps import Fold, RowMap, check_floating, offsets, per_row
+from ._samples import Samples
+from ._sparse import Self
+from ._varlen import VarLenBase
+from ._window import Window
+
+# A sample is summed in runs of this many rows, then over those sums, which keeps the error small.
+_RUN = 256
+
+
+class PoolSettings:
+    """The arguments of a pooling layer, checked. Mixed into each framework's module."""
+
+    def _configure(
+        self,
+        kernel_size: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        indice_key: Hashable,
+        site_rule: str,
+    ) -> None:
+        check_choice("site_rule", site_rule, tuple(SITE_RULES))
+        stride = kernel_size if stride is None else stride
+        window = Window.strided(kernel_size, stride, padding, dilation)
+        self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
+        self.padding = None if padding is None else window.padding
+        self.indice_key, self.site_rule = indice_key, site_rule
+
+    def _pool(self, fold: Fold, x: Self, op: str, search: Search) -> Self:
+        if op == "mean":
+            check_floating(x._framework, x.feats, "A mean")
+        geometry = self.kernel_size, self.stride, self.dilation, self.padding, self.indice_key
+        plan = plan_convolution(x, *geometry, search, self.site_rule)
+        rows = RowMap.of_table(plan.neighbours.table)
+        if op == "max":
+            return plan.output(x, fold("max", rows, x.feats))
+        return plan.output(x, fold("sum", rows.averaged(), x.feats))
+
+    def _describe(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+def pool_samples(fold: Fold, x: VarLenBase, op: str) -> Array:
+    """The (B, *C) "max", "mean" or "sum" of each sample's rows; 0 for an empty sample."""
+    framework, feats, samples = x._framework, x.feats, x._samples
+    ops = framework.plan_ops(feats)
+    if op == "mean":
+        check_floating(framework, feats, "A mean")
+    run = max(samples.lengths, default=0) if op == "max" else _RUN
+    stages = samples.cache.get_or_build(("pooling", ops, run), lambda: _stages(ops, samples, run))
+    if op == "max":
+        return fold("max", stages[0], feats)
+    sums = framework.widened(feats)
+    for stage in stages:
+        sums = fold("sum", stage, sums)
+    if op == "mean":
+        sums = sums / per_row(framework, np.maximum(np.array(samples.lengths, np.int64), 1), sums)
+    return framework.astype(sums, feats.dtype) if framework.is_floating(feats) else sums
+
+
+def _stages(ops: PlanOps, samples: Samples, run: int) -> list[RowMap]:
+    """Maps that fold at most `run` rows each, and in turn leave one row for each sample."""
+    lengths, stages = np.array(samples.lengths, np.int64), []
+    sources = ops.arange(samples.offsets[-1]) if samples.order is None else samples.order
+    while True:
+        starts, is_last = offsets(HOST, lengths), lengths.max(initial=0) <= run
+        if not is_last:
+            lengths = -(-lengths // run)
+            shifts = np.repeat(starts[:-1] - offsets(HOST, lengths)[:-1] * run, lengths)
+            starts = np.append(np.arange(len(shifts)) * run + shifts, starts[-1])
+        stages.append(RowMap(ops, ops.adopt(starts), ops.adopt(sources), len(sources)))
+        if is_last:
+            return stages
+        sources = ops.arange(len(starts) - 1)

@@ -1,0 +1,183 @@
+"""TRELLIS.2's resampling: between voxels and the blocks of them that make one coarser voxel."""
+
+import math
+from typing import Any
+
+from ._cache import Cache
+from ._checks import MAX_TAPS, Triple, check_row_count, checked_triple
+from ._convolution import scale_after, scale_before
+from ._framework import Array
+from ._keys import check_int32_range
+from ._plan_ops import PlanArray, PlanOps
+from ._resampling import Downsampling, Flooring, Folding
+from ._row_maps import Fold, RowMap, check_floating
+from ._sample_math import cached_array
+from ._sites import SiteSet
+from ._sparse import Self, SparseBase
+from ._window import Window
+
+DOWNSAMPLING_MODES = ("mean", "max")
+
+
+def checked_factor(factor: Any) -> Triple:
+    sizes = checked_triple("factor", factor)
+    if math.prod(sizes) > MAX_TAPS:
+        raise ValueError(
+            f"factor {factor!r} puts {math.prod(sizes)} voxels in a block; the limit is "
+            f"{MAX_TAPS}. Resample in several steps."
+        )
+    return sizes
+
+
+def downsample(fold: Fold, x: Self, factor: Any, mode: str) -> Self:
+    if mode == "mean":
+        check_floating(x._framework, x.feats, "A mean")
+    coarse, blocks = _coarsened(x, Downsampling(_window(factor)))
+    children = blocks.parents().transposed()
+    if mode == "max":
+        return coarse._with_feats(fold("max", children, x.feats))
+    return coarse._with_feats(fold("sum", children.averaged(), x.feats))
+
+
+def spatial_to_channel(fold: Fold, x: Self, factor: Any) -> Self:
+    channels = _channels(x)
+    coarse, blocks = _coarsened(x, Folding(_window(factor)))
+    feats = fold("sum", blocks.slots().transposed(), x.feats)
+    return coarse._with_feats(feats.reshape((blocks.count, blocks.size * channels)))
+
+
+def upsample(fold: Fold, x: Self, factor: Any, subdivision: Any) -> Self:
+    fine, blocks = _refined(x, Downsampling(_window(factor)), subdivision)
+    return fine._with_feats(fold("sum", blocks.parents(), x.feats))
+
+
+def channel_to_spatial(fold: Fold, x: Self, factor: Any, subdivision: Any) -> Self:
+    window, channels = _window(factor), _channels(x)
+    if channels % window.taps:
+        raise ValueError(
+            f"The channels must be a multiple of the {window.taps} voxels in a block, "
+            f"got {channels}. Change the width with a linear layer first."
+        )
+    fine, blocks = _refined(x, Folding(window), subdivision)
+    feats = x.feats.reshape((blocks.count * blocks.size, channels // blocks.size))
+    return fine._with_feats(fold("sum", blocks.slots(), feats))
+
+
+class _Blocks:
+    """Each fine row's coarse row and slot, as `row * size + slot`. Slots run x fastest."""
+
+    def __init__(self, ops: PlanOps, places: PlanArray, count: int, size: int) -> None:
+        self.ops, self.places, self.count, self.size = ops, places, count, size
+        self.cache = Cache()
+
+    @classmethod
+    def between(cls, fine: SiteSet, coarse: SiteSet, window: Window) -> "_Blocks":
+        def build() -> _Blocks:
+            cells, slots, pitch = fine.ops.astype(fine.coords, "int64"), 0, 1
+            for column, size in enumerate(window.stride, start=1):
+                parents = cells[:, column] // size
+                slots = slots + (cells[:, column] - parents * size) * pitch
+                cells[:, column], pitch = parents, pitch * size
+            return cls(fine.ops, coarse.index.lookup(cells) * pitch + slots, len(coarse), pitch)
+
+        return fine.cache.get_or_build(("blocks", window), build)
+
+    def parents(self) -> RowMap:
+        return self.cache.get_or_build(
+            "parents", lambda: RowMap.picking(self.ops, self.places // self.size, self.count)
+        )
+
+    def slots(self) -> RowMap:
+        check_row_count("The array of all slots", self.count * self.size)
+        return self.cache.get_or_build(
+            "slots", lambda: RowMap.picking(self.ops, self.places, self.count * self.size)
+        )
+
+    def occupancy(self) -> PlanArray:
+        occupied = self.ops.full((self.count * self.size,), 0, "bool")
+        occupied[self.places] = True
+        return occupied.reshape((self.count, self.size))
+
+    def fine_coords(self, coarse: SiteSet, factor: Triple) -> PlanArray:
+        ops, parents = self.ops, self.places // self.size
+        coords, slots = ops.astype(coarse.coords[parents], "int64"), self.places % self.size
+        for column, size in enumerate(factor, start=1):
+            coords[:, column] = coords[:, column] * size + slots % size
+            slots = slots // size
+        if len(coords):
+            remedy = "Move the input nearer the origin."
+            check_int32_range("Output coordinates", *ops.column_bounds(coords), remedy)
+        return ops.astype(coords, "int32")
+
+
+def _window(factor: Any) -> Window:
+    sizes = checked_factor(factor)
+    return Window.strided(sizes, sizes, 0)
+
+
+def _channels(x: SparseBase) -> int:
+    if x.feats.ndim != 2:
+        raise ValueError(f"feats must have shape (N, C), got {tuple(x.feats.shape)}. Reshape x.")
+    return x.feats.shape[1]
+
+
+def _coarsened(x: Self, rule: Flooring) -> tuple[Self, _Blocks]:
+    """A tensor on the coarse sites that still lacks its features, and the blocks."""
+    sites = x._sites
+    child = sites.child(rule)
+    blocks, coarse = (
+        _Blocks.between(sites, child, rule.window),
+        x._on(None, child, scale_after(x, rule)),
+    )
+    occupancy = cached_array(x._framework, blocks, "occupancy", x.feats, blocks.occupancy)
+    coarse.register_spatial_cache("subdivision", occupancy)
+    return coarse, blocks
+
+
+def _refined(x: Self, rule: Flooring, subdivision: Any) -> tuple[Self, _Blocks]:
+    """A tensor on the fine sites that still lacks its features, and the blocks."""
+    sites, window, scale = x._sites, rule.window, scale_before(x, rule)
+    link = sites.link
+    can_undo = link and isinstance(link.rule, Flooring) and link.rule.window == window
+    if link and can_undo and (link.rule == rule or subdivision is None):
+        return x._on(None, link.parent, scale), _Blocks.between(link.parent, sites, window)
+    if subdivision is None:
+        raise ValueError(
+            f"subdivision is needed, since x does not come from downsampling by {window.stride}. "
+            f"Pass a bool ({len(sites)}, {window.taps}) mask of the children to make."
+        )
+    places = sites.ops.nonzero(row_mask(x, "subdivision", subdivision, window.taps).reshape(-1))
+    check_row_count("The layer's output", len(places))
+    # A residual block subdivides two tensors alike, so the latest plan is kept.
+    key = ("latest subdivision", window)
+    plan = sites.cache.get(key)
+    if plan is None or not sites.ops.equal(plan[0].places, places):
+        sites.index  # noqa: B018  Refuses duplicates.
+        blocks = _Blocks(sites.ops, places, len(sites), window.taps)
+        plan = sites.cache[key] = blocks, blocks.fine_coords(sites, window.stride)
+    extent = None
+    if sites.extent is not None:
+        width, height, depth = (n * s for n, s in zip(sites.extent, window.stride, strict=True))
+        extent = (width, height, depth)
+    return x._on(None, SiteSet(sites.ops, plan[1], sites.batch_size, extent), scale), plan[0]
+
+
+def row_mask(x: SparseBase, name: str, mask: Any, width: int) -> PlanArray:
+    """A bool (N, width) array, or a tensor of one on the sites of `x`, as a plan array."""
+    framework, rows = x._framework, x.feats.shape[0]
+    values: Array = mask.feats if isinstance(mask, SparseBase) else mask
+    framework.check_array(name, values)
+    framework.check_same_device(name, values, "x", x.feats)
+    if "bool" not in str(values.dtype):
+        raise TypeError(f"{name} must be bool, got {values.dtype}. Compare it with a threshold.")
+    if tuple(values.shape) != (rows, width) and (width, *values.shape) != (1, rows):
+        raise ValueError(
+            f"{name} must have a row for each row of x, shape {(rows, width)}; "
+            f"got {tuple(values.shape)}."
+        )
+    if isinstance(mask, SparseBase) and not x._sites.same_sites(mask._sites):
+        raise ValueError(
+            f"{name} must lie on the sites of x, in their order; got other coords. "
+            f"To use its rows anyway, pass {name}.feats."
+        )
+    return x._sites.ops.adopt(framework.to_plan(values))

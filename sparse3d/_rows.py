@@ -1,0 +1,47 @@
+"""Folding rows over a `RowMap`, differentiable to any order."""
+
+import math
+from typing import Any
+
+import torch
+
+from sparse3d_shared._row_maps import RowMap, fold_stock, max_derivative
+
+from ._backends import backend_for, cpu
+from ._framework import TORCH
+
+
+def fold(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
+    """The "sum" or "max" of the (N, *C) features that each target of `rows` lists."""
+    if not feats.is_floating_point() or feats.itemsize < 2:
+        return fold_stock(TORCH, op, rows, feats)
+    uses_kernel = backend_for(feats).name == "cpu"
+    if feats.ndim == 2:
+        return _Fold.apply(uses_kernel, op, rows, feats)
+    flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
+    return _Fold.apply(uses_kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
+
+
+class _Fold(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, uses_kernel: bool, op: str, rows: RowMap, *operands: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.uses_kernel, ctx.op, ctx.rows = uses_kernel, op, rows
+        # Never the result, which the next layer may edit in place.
+        ctx.save_for_backward(*(operands if op == "max" else operands[1:]))
+        if uses_kernel:
+            return cpu.fold_rows(op, rows, *operands)
+        return fold_stock(TORCH, op, rows, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        def again(op: str, rows: RowMap, *operands: torch.Tensor) -> torch.Tensor:
+            return _Fold.apply(ctx.uses_kernel, op, rows, *operands)
+
+        saved = ctx.saved_tensors
+        if ctx.op == "max":
+            pulled = max_derivative(TORCH, again, ctx.rows, saved[0].detach(), grad, backwards=True)
+            return None, None, None, pulled
+        pulled = again(ctx.op, ctx.rows.transposed(), grad, *saved[::-1])
+        return None, None, None, pulled, *(None for _ in saved)
