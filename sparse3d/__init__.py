@@ -12,6 +12,7 @@ from ._attention import (
     sparse_windowed_scaled_dot_product_self_attention,
 )
 from ._batch_norm import SparseBatchNorm
+from ._composition import SparseModule, SparseSequential, SparseUNet
 from ._convolution import (
     SparseConv3d,
     SparseConvTranspose3d,
@@ -22,7 +23,7 @@ from ._convolution import (
     sparse_inverse_conv3d,
 )
 from ._norms import SparseGroupNorm, SparseGroupNorm32, SparseLayerNorm, SparseLayerNorm32
-from ._points import merge_duplicates, voxelize
+from ._points import devoxelize, grid_sample_3d, merge_duplicates, voxelize
 from ._pointwise import SparseActivation, SparseGELU, SparseLinear, SparseReLU, SparseSiLU
 from ._pooling import (
     SparseAvgPool3d,
@@ -37,6 +38,7 @@ from ._resampling import (
     SparseSpatial2Channel,
     SparseUpsample,
 )
+from ._sets import sparse_add, sparse_lookup, sparse_prune, sparse_sort, sparse_union
 from ._tensors import (
     SparseTensor,
     VarLenTensor,
@@ -66,24 +68,34 @@ __all__ = [
     "SparseLayerNorm32",
     "SparseLinear",
     "SparseMaxPool3d",
+    "SparseModule",
     "SparseMultiHeadAttention",
     "SparseMultiHeadRMSNorm",
     "SparseReLU",
     "SparseRotaryPositionEmbedder",
+    "SparseSequential",
     "SparseSiLU",
     "SparseSpatial2Channel",
     "SparseTensor",
+    "SparseUNet",
     "SparseUpsample",
     "VarLenTensor",
     "__version__",
     "backend_name",
+    "devoxelize",
+    "grid_sample_3d",
     "merge_duplicates",
+    "sparse_add",
     "sparse_cat",
     "sparse_conv3d",
     "sparse_conv_transpose3d",
     "sparse_inverse_conv3d",
+    "sparse_lookup",
+    "sparse_prune",
     "sparse_scaled_dot_product_attention",
+    "sparse_sort",
     "sparse_unbind",
+    "sparse_union",
     "sparse_windowed_scaled_dot_product_cross_attention",
     "sparse_windowed_scaled_dot_product_self_attention",
     "use_backend",

@@ -1,13 +1,15 @@
-"""From points and raw arrays to distinct sites."""
+"""From points and raw arrays to distinct sites, and back to points."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from sparse3d_shared import _sampling
 from sparse3d_shared._merging import merge_rows, voxelize_points
 
 from ._framework import TORCH
+from ._rows import fold
 from ._tensors import SparseTensor
 
 
@@ -50,3 +52,52 @@ def merge_duplicates(
         The features and int32 coordinates of the distinct sites, sorted.
     """
     return merge_rows(TORCH, feats, coords, reduce)
+
+
+def devoxelize(
+    x: SparseTensor,
+    points: torch.Tensor | np.ndarray,
+    voxel_size: float | Sequence[float] | np.ndarray,
+    *,
+    origin: float | Sequence[float] | np.ndarray = 0.0,
+    batch: torch.Tensor | np.ndarray | None = None,
+    mode: str = "trilinear",
+) -> torch.Tensor:
+    """Read the features of `x` back at points.
+
+    Args:
+        x: The voxels.
+        points: (P, 3) positions. They get no gradient.
+        voxel_size: The size of a voxel of `x`: a length, or one per axis.
+        origin: The low corner of voxel (0, 0, 0).
+        batch: (P,) sample indices, needed if `x` has several samples.
+        mode: "nearest" reads the voxel that holds the point. "trilinear" blends the eight whose
+            centres surround it, with the weights of those present scaled to sum to 1.
+
+    Returns:
+        (P, *C) features; 0 for a point with no voxel to read.
+    """
+    SparseTensor._check_instance("x", x)
+    return _sampling.devoxelize(fold, x, points, voxel_size, origin, batch, mode)
+
+
+def grid_sample_3d(
+    feats: torch.Tensor,
+    coords: torch.Tensor,
+    shape: Sequence[int],
+    grid: torch.Tensor,
+    mode: str = "trilinear",
+) -> torch.Tensor:
+    """Read sparse features at positions in voxel units, as FlexGEMM's function does.
+
+    Args:
+        feats: (N, C) features. Only they get a gradient.
+        coords: (N, 4) rows (batch, x, y, z).
+        shape: Ends in (C, X, Y, Z). Voxels outside that grid count as absent.
+        grid: (B, L, 3) positions, with the centre of voxel i at i + 0.5.
+        mode: As in `devoxelize`, except that "nearest" truncates toward zero.
+
+    Returns:
+        (B, L, C) features; 0 for a position with no voxel to read.
+    """
+    return _sampling.grid_sample(fold, SparseTensor(feats, coords), shape, grid, mode)

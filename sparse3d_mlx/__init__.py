@@ -12,6 +12,7 @@ from ._attention import (
     mlx_sparse_windowed_scaled_dot_product_self_attention,
 )
 from ._batch_norm import MlxSparseBatchNorm
+from ._composition import MlxSparseModule, MlxSparseSequential, MlxSparseUNet
 from ._convolution import (
     MlxSparseConv3d,
     MlxSparseConvTranspose3d,
@@ -27,7 +28,7 @@ from ._norms import (
     MlxSparseLayerNorm,
     MlxSparseLayerNorm32,
 )
-from ._points import mlx_merge_duplicates, mlx_voxelize
+from ._points import mlx_devoxelize, mlx_grid_sample_3d, mlx_merge_duplicates, mlx_voxelize
 from ._pointwise import (
     MlxSparseActivation,
     MlxSparseGELU,
@@ -47,6 +48,13 @@ from ._resampling import (
     MlxSparseDownsample,
     MlxSparseSpatial2Channel,
     MlxSparseUpsample,
+)
+from ._sets import (
+    mlx_sparse_add,
+    mlx_sparse_lookup,
+    mlx_sparse_prune,
+    mlx_sparse_sort,
+    mlx_sparse_union,
 )
 from ._tensors import (
     MlxSparseTensor,
@@ -77,24 +85,34 @@ __all__ = [
     "MlxSparseLayerNorm32",
     "MlxSparseLinear",
     "MlxSparseMaxPool3d",
+    "MlxSparseModule",
     "MlxSparseMultiHeadAttention",
     "MlxSparseMultiHeadRMSNorm",
     "MlxSparseReLU",
     "MlxSparseRotaryPositionEmbedder",
+    "MlxSparseSequential",
     "MlxSparseSiLU",
     "MlxSparseSpatial2Channel",
     "MlxSparseTensor",
+    "MlxSparseUNet",
     "MlxSparseUpsample",
     "MlxVarLenTensor",
     "__version__",
     "mlx_backend_name",
+    "mlx_devoxelize",
+    "mlx_grid_sample_3d",
     "mlx_merge_duplicates",
+    "mlx_sparse_add",
     "mlx_sparse_cat",
     "mlx_sparse_conv3d",
     "mlx_sparse_conv_transpose3d",
     "mlx_sparse_inverse_conv3d",
+    "mlx_sparse_lookup",
+    "mlx_sparse_prune",
     "mlx_sparse_scaled_dot_product_attention",
+    "mlx_sparse_sort",
     "mlx_sparse_unbind",
+    "mlx_sparse_union",
     "mlx_sparse_windowed_scaled_dot_product_cross_attention",
     "mlx_sparse_windowed_scaled_dot_product_self_attention",
     "mlx_varlen_cat",

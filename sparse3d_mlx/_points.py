@@ -1,13 +1,15 @@
-"""From points and raw arrays to distinct sites."""
+"""From points and raw arrays to distinct sites, and back to points."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
+from sparse3d_shared import _sampling
 from sparse3d_shared._merging import merge_rows, voxelize_points
 
 from ._framework import MLX
+from ._rows import fold
 from ._tensors import MlxSparseTensor
 
 
@@ -40,3 +42,31 @@ def mlx_merge_duplicates(
         The features and int32 coordinates of the distinct sites, sorted.
     """
     return merge_rows(MLX, feats, coords, reduce)
+
+
+def mlx_devoxelize(
+    x: MlxSparseTensor,
+    points: mx.array | np.ndarray,
+    voxel_size: float | Sequence[float] | np.ndarray,
+    *,
+    origin: float | Sequence[float] | np.ndarray = 0.0,
+    batch: mx.array | np.ndarray | None = None,
+    mode: str = "trilinear",
+) -> mx.array:
+    """Read the features of `x` back at points. See `sparse3d.devoxelize`."""
+    MlxSparseTensor._check_instance("x", x)
+    return _sampling.devoxelize(fold, x, points, voxel_size, origin, batch, mode)
+
+
+def mlx_grid_sample_3d(
+    feats: mx.array,
+    coords: mx.array,
+    shape: Sequence[int],
+    grid: mx.array,
+    mode: str = "trilinear",
+) -> mx.array:
+    """Read sparse features at positions in voxel units, as FlexGEMM's function does.
+
+    See `sparse3d.grid_sample_3d`.
+    """
+    return _sampling.grid_sample(fold, MlxSparseTensor(feats, coords), shape, grid, mode)

@@ -68,14 +68,14 @@ def voxelize_points(
     given = [array for array in (feats, points) if isinstance(array, framework.array_type)]
     like = given[0] if given else framework.xp.zeros((0,))
     ops = framework.plan_ops(like)
-    cells = ops.adopt(_cells(_owner(framework, points), points, voxel_size, origin))
+    cells = _cells(ops, ops.adopt(voxel_positions(framework, points, voxel_size, origin)))
     coords = ops.full((len(cells), 4), 0, "int32")
     coords[:, 1:] = cells
     if batch_size is not None:
         batch_size = checked_int("batch_size", batch_size, 0)
         check_batch_indices(0, batch_size - 1, None)
     if batch is not None:
-        coords[:, 0] = ops.adopt(_batch_column(_owner(framework, batch), batch, len(cells)))
+        coords[:, 0] = ops.adopt(batch_column(framework, batch, len(cells)))
     elif batch_size is None:
         batch_size = 1
     merge = Merge(ops, coords, batch_size)
@@ -94,8 +94,11 @@ def _owner(framework: Framework, array: Any) -> Framework:
     return NUMPY if isinstance(array, np.ndarray) else framework
 
 
-def _cells(framework: Framework, points: Any, voxel_size: Any, origin: Any) -> PlanArray:
-    """`floor((points - origin) / voxel_size)`, computed in float64."""
+def voxel_positions(
+    framework: Framework, points: Any, voxel_size: Any, origin: Any, name: str = "points"
+) -> PlanArray:
+    """`(points - origin) / voxel_size` in float64, where the points' device plans."""
+    framework = _owner(framework, points)
     framework.check_array("points", points)
     if points.ndim != 2 or points.shape[1] != 3:
         raise ValueError(f"points must have shape (N, 3), got {tuple(points.shape)}.")
@@ -108,21 +111,27 @@ def _cells(framework: Framework, points: Any, voxel_size: Any, origin: Any) -> P
         raise ValueError(f"origin must be finite, got {origin!r}.")
     ops = framework.plan_ops(points)
     positions = ops.astype(framework.to_plan(framework.widened(points)), "float64")
-    cells = ops.xp.floor((positions - ops.adopt(corner)) / ops.adopt(sizes))
-    if len(cells):
-        lows, highs = ops.column_bounds(cells)
+    if len(positions):
+        lows, highs = ops.column_bounds(positions)
         if not all(map(math.isfinite, lows + highs)):
-            row = int(ops.nonzero(~ops.xp.isfinite(cells).all(1))[0])
+            row = int(ops.nonzero(~ops.xp.isfinite(positions).all(1))[0])
             raise ValueError(
-                f"points must be finite, but row {row} is {positions[row].tolist()}. "
+                f"{name} must be finite, but row {row} is {positions[row].tolist()}. "
                 "Drop such rows first."
             )
+    return (positions - ops.adopt(corner)) / ops.adopt(sizes)
+
+
+def _cells(ops: PlanOps, positions: PlanArray) -> PlanArray:
+    cells = ops.xp.floor(positions)
+    if len(cells):
         remedy = "Pass an origin near the points, or a larger voxel_size."
-        check_int32_range("Voxel coordinates", lows, highs, remedy)
+        check_int32_range("Voxel coordinates", *ops.column_bounds(cells), remedy)
     return ops.astype(cells, "int32")
 
 
-def _batch_column(framework: Framework, batch: Any, rows: int) -> PlanArray:
+def batch_column(framework: Framework, batch: Any, rows: int) -> PlanArray:
+    framework = _owner(framework, batch)
     framework.check_array("batch", batch)
     if not framework.is_integer(batch) or tuple(batch.shape) != (rows,):
         raise ValueError(

@@ -6,12 +6,12 @@ from typing import Any
 from ._cache import Cache
 from ._checks import MAX_TAPS, Triple, check_row_count, checked_triple
 from ._convolution import scale_after, scale_before
-from ._framework import Array
 from ._keys import check_int32_range
 from ._plan_ops import PlanArray, PlanOps
 from ._resampling import Downsampling, Flooring, Folding
 from ._row_maps import Fold, RowMap, check_floating
 from ._sample_math import cached_array
+from ._sets import row_mask
 from ._sites import SiteSet
 from ._sparse import Self, SparseBase
 from ._window import Window
@@ -160,24 +160,3 @@ def _refined(x: Self, rule: Flooring, subdivision: Any) -> tuple[Self, _Blocks]:
         width, height, depth = (n * s for n, s in zip(sites.extent, window.stride, strict=True))
         extent = (width, height, depth)
     return x._on(None, SiteSet(sites.ops, plan[1], sites.batch_size, extent), scale), plan[0]
-
-
-def row_mask(x: SparseBase, name: str, mask: Any, width: int) -> PlanArray:
-    """A bool (N, width) array, or a tensor of one on the sites of `x`, as a plan array."""
-    framework, rows = x._framework, x.feats.shape[0]
-    values: Array = mask.feats if isinstance(mask, SparseBase) else mask
-    framework.check_array(name, values)
-    framework.check_same_device(name, values, "x", x.feats)
-    if "bool" not in str(values.dtype):
-        raise TypeError(f"{name} must be bool, got {values.dtype}. Compare it with a threshold.")
-    if tuple(values.shape) != (rows, width) and (width, *values.shape) != (1, rows):
-        raise ValueError(
-            f"{name} must have a row for each row of x, shape {(rows, width)}; "
-            f"got {tuple(values.shape)}."
-        )
-    if isinstance(mask, SparseBase) and not x._sites.same_sites(mask._sites):
-        raise ValueError(
-            f"{name} must lie on the sites of x, in their order; got other coords. "
-            f"To use its rows anyway, pass {name}.feats."
-        )
-    return x._sites.ops.adopt(framework.to_plan(values))

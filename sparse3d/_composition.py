@@ -1,0 +1,46 @@
+"""Networks of layers."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+from sparse3d_shared._composition import UNetBase, UNetParts, named_layers, run_in_sequence
+
+from ._batch_norm import SparseBatchNorm
+from ._convolution import SparseConv3d, SparseInverseConv3d
+from ._pointwise import SparseReLU
+
+
+class SparseModule(nn.Module):
+    """A base that makes `SparseSequential` hand a module the whole tensor.
+
+    Only a module that contains no sparse layer needs it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+class SparseSequential(nn.Sequential):
+    """Layers in turn: sparse ones on the tensor, and ordinary ones on its features.
+
+    A module is sparse if it, or any module inside it, is one of this library's or derives from one.
+    Once a layer returns a plain array, as global pooling does, the later ones get that.
+
+    Args:
+        layers: Modules, at the parameter paths 0, 1, ...; or one dict of named modules.
+    """
+
+    def __init__(self, *layers: nn.Module | dict[str, nn.Module]) -> None:
+        super().__init__(OrderedDict(named_layers(layers, nn.Module)))
+
+    def forward(self, input: Any) -> Any:
+        return run_in_sequence(self, input)
+
+
+class SparseUNet(UNetBase, nn.Module):
+    __doc__ = UNetBase.__doc__
+    _parts = UNetParts(
+        SparseConv3d, SparseInverseConv3d, SparseBatchNorm, SparseReLU, nn.Module, nn.ModuleList
+    )

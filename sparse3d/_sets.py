@@ -1,0 +1,65 @@
+"""Choosing, joining, finding and reordering sites."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sparse3d_shared import _sets
+
+from ._rows import fold
+from ._tensors import SparseTensor
+
+
+def sparse_prune(x: SparseTensor, mask: SparseTensor | torch.Tensor) -> SparseTensor:
+    """The rows where a mask is true, in their order.
+
+    The result keeps the batch size, extent and scale, and has no link.
+
+    Args:
+        x: The tensor.
+        mask: A bool (N,) or (N, 1) array, or a tensor of one on the sites of `x`.
+    """
+    SparseTensor._check_instance("x", x)
+    return _sets.prune(fold, x, mask)
+
+
+def sparse_union(inputs: Sequence[SparseTensor]) -> list[SparseTensor]:
+    """Each input on the sorted union of their sites, with zeros where it had none.
+
+    The results can be combined row by row, and have no link. They declare the largest extent if
+    every input declares one.
+
+    Args:
+        inputs: Tensors of one batch size and scale, with any channels.
+    """
+    if isinstance(inputs, SparseTensor):  # Iterating over it would give its samples.
+        raise TypeError("inputs must be a list of tensors, got one tensor. Put it in a list.")
+    inputs = list(inputs)
+    for x in inputs:
+        SparseTensor._check_instance("Each input", x)
+    return _sets.union(fold, inputs)
+
+
+def sparse_add(x: SparseTensor, y: SparseTensor) -> SparseTensor:
+    """The sum of two tensors on the sites of `sparse_union`.
+
+    For tensors on the same sites, `x + y` keeps their order and link.
+    """
+    SparseTensor._check_instance("x", x)
+    SparseTensor._check_instance("y", y)
+    return _sets.add(fold, x, y)
+
+
+def sparse_lookup(x: SparseTensor, coords: torch.Tensor) -> torch.Tensor:
+    """The int64 row of `x` at each (batch, x, y, z) row of `coords`, or -1."""
+    SparseTensor._check_instance("x", x)
+    return _sets.lookup(x, coords)
+
+
+def sparse_sort(x: SparseTensor) -> SparseTensor:
+    """The tensor with its rows sorted by (batch, x, y, z).
+
+    If that moves a row, the result has no link.
+    """
+    SparseTensor._check_instance("x", x)
+    return _sets.sort(fold, x)

@@ -1,0 +1,52 @@
+"""Networks of layers."""
+
+from typing import Any
+
+from mlx import nn
+
+from sparse3d_shared._composition import UNetBase, UNetParts, named_layers, run_in_sequence
+
+from ._batch_norm import MlxSparseBatchNorm
+from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d
+from ._kit import Forwarding
+from ._pointwise import MlxSparseReLU
+
+
+class MlxSparseModule(nn.Module):
+    """A base that makes `MlxSparseSequential` hand a module the whole tensor."""
+
+
+class MlxSparseSequential(nn.Module):
+    """Sparse layers on the tensor, and ordinary ones on its features.
+
+    See `sparse3d.SparseSequential`. Parameter paths have no `layers.`, unlike `nn.Sequential`'s.
+    """
+
+    def __init__(self, *layers: nn.Module | dict[str, nn.Module]) -> None:
+        super().__init__()
+        for name, layer in named_layers(layers, nn.Module).items():
+            self[name] = layer
+
+    def __call__(self, input: Any) -> Any:
+        return run_in_sequence((layer for _, layer in self._named()), input)
+
+    # By position too, since `load_weights` turns numbered paths into lists.
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return super().__getitem__(key)
+        if isinstance(key, slice):
+            return MlxSparseSequential(dict(self._named()[key]))
+        return self._named()[key][1]
+
+    def __setitem__(self, key: Any, layer: Any) -> None:
+        super().__setitem__(key if isinstance(key, str) else self._named()[key][0], layer)
+
+    def _named(self) -> list[tuple[str, nn.Module]]:
+        return [(name, layer) for name, layer in self.items() if isinstance(layer, nn.Module)]
+
+
+class MlxSparseUNet(UNetBase, Forwarding):
+    __doc__ = UNetBase.__doc__
+    _parts = UNetParts(
+        MlxSparseConv3d, MlxSparseInverseConv3d, MlxSparseBatchNorm, MlxSparseReLU, nn.Module, list
+    )

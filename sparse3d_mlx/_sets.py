@@ -1,0 +1,51 @@
+"""Choosing, joining, finding and reordering sites."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from sparse3d_shared import _sets
+
+from ._rows import fold
+from ._tensors import MlxSparseTensor
+
+
+def mlx_sparse_prune(x: MlxSparseTensor, mask: MlxSparseTensor | mx.array) -> MlxSparseTensor:
+    """The rows where a mask is true, in their order. See `sparse3d.sparse_prune`."""
+    MlxSparseTensor._check_instance("x", x)
+    return _sets.prune(fold, x, mask)
+
+
+def mlx_sparse_union(inputs: Sequence[MlxSparseTensor]) -> list[MlxSparseTensor]:
+    """Each input on the sorted union of their sites, with zeros where it had none.
+
+    See `sparse3d.sparse_union`.
+    """
+    if isinstance(inputs, MlxSparseTensor):  # Iterating over it would give its samples.
+        raise TypeError("inputs must be a list of tensors, got one tensor. Put it in a list.")
+    inputs = list(inputs)
+    for x in inputs:
+        MlxSparseTensor._check_instance("Each input", x)
+    return _sets.union(fold, inputs)
+
+
+def mlx_sparse_add(x: MlxSparseTensor, y: MlxSparseTensor) -> MlxSparseTensor:
+    """The sum of two tensors on the sites of `sparse_union`. See `sparse3d.sparse_add`."""
+    MlxSparseTensor._check_instance("x", x)
+    MlxSparseTensor._check_instance("y", y)
+    return _sets.add(fold, x, y)
+
+
+def mlx_sparse_lookup(x: MlxSparseTensor, coords: mx.array) -> mx.array:
+    """The int64 row of `x` at each (batch, x, y, z) row of `coords`, or -1.
+
+    See `sparse3d.sparse_lookup`.
+    """
+    MlxSparseTensor._check_instance("x", x)
+    return _sets.lookup(x, coords)
+
+
+def mlx_sparse_sort(x: MlxSparseTensor) -> MlxSparseTensor:
+    """The tensor with its rows sorted by (batch, x, y, z). See `sparse3d.sparse_sort`."""
+    MlxSparseTensor._check_instance("x", x)
+    return _sets.sort(fold, x)
