@@ -13,27 +13,13 @@ import torch
 import sparse3d
 from examples.scans import generate_points, read_points
 
-# Attribute, layer and arguments. Both frameworks build it, so parameters have the same paths.
-LAYERS: list[tuple[str, str, tuple[int, ...]]] = [
-    ("stem", "SparseConv3d", (2, 16, 3)),
-    ("down1", "SparseConv3d", (16, 32, 2, 2)),
-    ("conv1", "SparseConv3d", (32, 32, 3)),
-    ("down2", "SparseConv3d", (32, 64, 2, 2)),
-    ("conv2", "SparseConv3d", (64, 64, 3)),
-    ("up2", "SparseInverseConv3d", (64, 32, 2, 2)),
-    ("up1", "SparseInverseConv3d", (32, 16, 2, 2)),
-    ("head", "SparseConv3d", (16, 3, 3)),
-    ("relu", "SparseReLU", ()),
-]
+WIDTHS = (16, 32, 64)
 
 
-def unet(net: Any, x: Any) -> tuple[Any, list[int]]:
-    """The output features, and the voxel count of each level."""
-    fine = net.relu(net.stem(x))
-    middle = net.relu(net.conv1(net.down1(fine)))
-    coarse = net.relu(net.conv2(net.down2(middle)))
-    out = net.head(fine + net.up1(middle + net.up2(coarse)))
-    return out.feats, [level.feats.shape[0] for level in (fine, middle, coarse)]
+def voxel_counts(x: sparse3d.SparseTensor) -> list[int]:
+    """How many voxels each level of the U-Net has."""
+    levels = [sparse3d.SparseDownsample(2**level)(x) for level in range(len(WIDTHS))]
+    return [len(level.feats) for level in levels]
 
 
 def report(name: str, backend: str, net: Any, x: Any, to_numpy: Callable[[Any], Any]) -> np.ndarray:
@@ -41,22 +27,20 @@ def report(name: str, backend: str, net: Any, x: Any, to_numpy: Callable[[Any], 
     for _ in range(2):
         x.clear_spatial_cache()
         start = time.perf_counter()
-        feats, counts = unet(net, x)
-        out = to_numpy(feats)
+        out = to_numpy(net(x).feats)
         times.append(time.perf_counter() - start)
     print(
-        f"{name:8} backend {backend}, voxels {' > '.join(f'{count:,}' for count in counts)}, "
-        f"{times[1] * 1e3:.0f} ms with maps (first pass, loading kernels: {times[0]:.1f} s)"
+        f"{name:8} backend {backend}, {times[1] * 1e3:.0f} ms with maps "
+        f"(first pass, loading kernels: {times[0]:.1f} s)"
     )
     return out
 
 
 def run_torch(points: np.ndarray, feats: np.ndarray, size: float) -> tuple[np.ndarray, Any]:
     torch.manual_seed(0)
-    net = torch.nn.Module()
-    for name, layer, arguments in LAYERS:
-        setattr(net, name, getattr(sparse3d, layer)(*arguments))
+    net = sparse3d.SparseUNet(2, 3, WIDTHS).eval()
     x, _ = sparse3d.voxelize(points, feats, size)
+    print("Voxels by level:", " > ".join(f"{count:,}" for count in voxel_counts(x)))
     with torch.no_grad():
         out = report("PyTorch", sparse3d.backend_name(x), net, x, torch.Tensor.numpy)
     return out, {key: value.numpy() for key, value in net.state_dict().items()}
@@ -64,13 +48,10 @@ def run_torch(points: np.ndarray, feats: np.ndarray, size: float) -> tuple[np.nd
 
 def run_mlx(points: np.ndarray, feats: np.ndarray, size: float, weights: Any) -> np.ndarray:
     import mlx.core as mx
-    from mlx import nn
 
     import sparse3d_mlx
 
-    net = nn.Module()
-    for name, layer, arguments in LAYERS:
-        setattr(net, name, getattr(sparse3d_mlx, f"Mlx{layer}")(*arguments))
+    net = sparse3d_mlx.MlxSparseUNet(2, 3, WIDTHS).eval()
     net.load_weights([(key, mx.array(value)) for key, value in weights.items()])
     x, _ = sparse3d_mlx.mlx_voxelize(points, feats, size)
     return report("MLX", sparse3d_mlx.mlx_backend_name(x), net, x, np.array)

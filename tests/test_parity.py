@@ -1,5 +1,6 @@
 """The same weights give the same sites, outputs and gradients in both frameworks."""
 
+import importlib
 import inspect
 
 import numpy as np
@@ -13,6 +14,12 @@ LAYERS = [
     ("SparseConv3d", (3, 3, 3), {}),
     ("SparseConv3d", (3, 6, (2, 3, 1)), {"stride": 2, "bias": False, "groups": 3}),
     ("SparseInverseConv3d", (3, 4, 2), {"dilation": 2}),
+    ("SparseConv3d", (3, 3, 3, 2), {"groups": 3, "site_rule": "minkowski"}),
+    ("SparseConvTranspose3d", (3, 2, 2, 2), {}),
+    ("SparseMaxPool3d", (3, 2), {}),
+    ("SparseAvgPool3d", (3, 1, None), {}),
+    ("SparseDownsample", (2,), {}),
+    ("SparseSpatial2Channel", (), {}),
     ("SparseLinear", (3, 5), {}),
     ("SparseReLU", (), {}),
     ("SparseSiLU", (), {}),
@@ -65,16 +72,33 @@ def test_layers_agree(both, backend, name, arguments, options, rows):
             assert_allclose(actual[key], value, rtol=1e-5, atol=1e-5, err_msg=key)
 
 
-def test_public_names_and_arguments_match(both):
-    pt, ml = both
-    assert sorted(map(mlx_name, pt.api.__all__)) == sorted(ml.api.__all__)
-    only_torch = {"SparseLinear": {"device", "dtype"}}
-    only_mlx = {"SparseTensor": {"_scale", "_spatial_cache"}}
-    for name in set(pt.api.__all__) - {"__version__", "BackendWarning"}:
-        theirs, ours = (inspect.signature(getattr(fe, name)).parameters for fe in both)
-        assert [key for key in ours if key not in only_mlx.get(name, ())] == [
-            key for key in theirs if key not in only_torch.get(name, ())
-        ], name
+# Arguments that only one front end has, or whose defaults differ.
+EXCEPTIONS = {
+    "SparseLinear": {"device", "dtype"},
+    "SparseTensor": {"_scale", "_spatial_cache"},
+    "sparse_cat": {"dim"},
+}
+
+
+def parameters_of(function, skipped=()):
+    parameters = inspect.signature(function).parameters.values()
+    return [(p.name, p.kind, p.default) for p in parameters if p.name not in skipped]
+
+
+@pytest.mark.parametrize("submodule", ["", ".transformer"])
+def test_public_names_and_arguments_match(both, submodule):
+    pt, ml = (importlib.import_module(fe.api.__name__ + submodule) for fe in both)
+    assert sorted(map(mlx_name, pt.__all__)) == sorted(ml.__all__)
+    for name in set(pt.__all__) - {"__version__", "BackendWarning"}:
+        theirs, ours, skipped = (
+            getattr(pt, name),
+            getattr(ml, mlx_name(name)),
+            EXCEPTIONS.get(name, ()),
+        )
+        assert parameters_of(ours, skipped) == parameters_of(theirs, skipped), name
+        if hasattr(theirs, "forward") and name != "SparseModule":
+            call = ours.forward if hasattr(ours, "forward") else ours.__call__
+            assert parameters_of(call) == parameters_of(theirs.forward), name
 
 
 @pytest.mark.parametrize(

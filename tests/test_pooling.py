@@ -89,6 +89,15 @@ def test_global_pooling_of_long_samples(fe, backend, op):
     assert_allclose(fe.numpy(getattr(fe, GLOBAL[op])()(x)), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int8])
+def test_sums_of_integers_have_one_dtype_however_many_rows_meet(fe, dtype):
+    for rows in (0, 1, 3):
+        feats, coords = fe.array(np.full((rows, 1), 100).astype(dtype)), fe.array(line(*[0] * rows))
+        x, expected = fe.VarLenTensor(feats), feats.sum(0)
+        for total in (fe.SparseGlobalSumPool()(x), fe.merge_duplicates(feats, coords, "sum")[0]):
+            assert (total.dtype, sum(fe.list(total))) == (expected.dtype, expected.item())
+
+
 def test_threads_and_chunks_change_nothing():
     coords = random_sites(np.random.default_rng(0), 30000, (30, 30, 30))
     fe, threads, results = front_end("torch"), torch.get_num_threads(), []

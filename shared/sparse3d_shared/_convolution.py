@@ -7,7 +7,7 @@ from typing import Any
 
 from ._checks import check_choice, checked_int, checked_triple
 from ._framework import Array
-from ._geometry import check_coords
+from ._geometry import Geometry, check_coords
 from ._neighbours import NeighbourMap, Search
 from ._resampling import Covering, Flooring, Rule, Spreading
 from ._sites import Link, SiteSet
@@ -108,18 +108,20 @@ def _plan_child(x: SparseBase, rule: Rule, indice_key: Hashable, search: Search)
 
 def _plan_onto(x: SparseBase, rule: Rule, onto: Any, search: Search) -> ConvPlan:
     framework = x._framework
-    if not isinstance(onto, SparseBase):
+    if isinstance(onto, SparseBase):
+        framework.check_array("The feats of onto", onto.feats)
+        framework.check_same_device("onto", onto.feats, "x", x.feats)
+        targets, scale = onto._sites, onto._scale
+    else:
         check_coords(framework, onto, "onto")
-        onto = type(x)(onto, onto, (len(x),), scale=scale_after(x, rule))
-    framework.check_array("The feats of onto", onto.feats)
-    framework.check_same_device("onto", onto.feats, "x", x.feats)
-    if len(onto) != len(x):
+        framework.check_same_device("onto", onto, "x", x.feats)
+        targets, scale = Geometry(framework, onto, len(x)).sites(), scale_after(x, rule)
+    if targets.batch_size != len(x):
         raise ValueError(
-            f"onto must have the batch size of x, {len(x)}; got {len(onto)}. "
+            f"onto must have the batch size of x, {len(x)}; got {targets.batch_size}. "
             "Pass shape=(B,) when building a tensor whose last samples are empty."
         )
-    neighbours = x._sites.map_onto(onto._sites, rule.window, rule.refines, search)
-    return ConvPlan(neighbours, onto._sites, onto._scale)
+    return ConvPlan(x._sites.map_onto(targets, rule.window, rule.refines, search), targets, scale)
 
 
 def _names_a_link(sites: SiteSet, indice_key: Hashable) -> bool:

@@ -10,7 +10,7 @@ from ._framework import NUMPY, Array, Framework
 from ._geometry import check_coords, int32_coords
 from ._keys import Box, check_int32_range
 from ._plan_ops import PlanArray, PlanOps, run_starts
-from ._row_maps import RowMap, fold_stock, per_row
+from ._row_maps import RowMap, fold_stock, per_row, summable
 from ._sites import SiteSet, check_batch_indices
 
 MERGES = ("mean", "sum", "max")
@@ -34,6 +34,8 @@ class Merge:
 
     def apply(self, framework: Framework, feats: Array, reduce: str) -> Array:
         """One row per site. Differentiable, and repeatable since each row is read once."""
+        if reduce == "sum":
+            feats = summable(framework, feats)
         if reduce != "mean":
             return fold_stock(framework, reduce, self.rows, feats)
         if not framework.is_floating(feats):

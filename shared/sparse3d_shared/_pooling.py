@@ -10,7 +10,7 @@ from ._convolution import SITE_RULES, plan_convolution
 from ._framework import Array
 from ._neighbours import Search
 from ._plan_ops import HOST, PlanOps
-from ._row_maps import Fold, RowMap, check_floating, offsets, per_row
+from ._row_maps import Fold, RowMap, check_floating, offsets, per_row, summable
 from ._samples import Samples
 from ._sparse import Self
 from ._varlen import VarLenBase
@@ -64,7 +64,7 @@ def pool_samples(fold: Fold, x: VarLenBase, op: str) -> Array:
     stages = samples.cache.get_or_build(("pooling", ops, run), lambda: _stages(ops, samples, run))
     if op == "max":
         return fold("max", stages[0], feats)
-    sums = framework.widened(feats)
+    sums = framework.widened(summable(framework, feats))
     for stage in stages:
         sums = fold("sum", stage, sums)
     if op == "mean":

@@ -92,6 +92,13 @@ def per_row(framework: Framework, values: PlanArray, like: Array) -> Array:
     return values.reshape((like.shape[0], *(1,) * (like.ndim - 1)))
 
 
+def summable(framework: Framework, feats: Array) -> Array:
+    """Integers in the dtype of their sums, which a fold of single rows would not give them."""
+    if framework.is_floating(feats):
+        return feats
+    return framework.astype(feats, framework.reduce("sum", feats[:0], (0,)).dtype)
+
+
 def check_floating(framework: Framework, feats: Array, purpose: str) -> None:
     if not framework.is_floating(feats):
         raise TypeError(f"{purpose} needs floating-point features, got {feats.dtype}. Cast them.")
