@@ -1,0 +1,54 @@
+"""Weights from spconv, MinkowskiEngine and torchsparse, loaded into native layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from sparse3d_shared._conversion import ConversionReport, Converter, Rename
+from sparse3d_shared._convolution import ConvSettings
+from sparse3d_shared._layouts import Unplaceable
+
+from ._convolution import SparseConv3d, SparseInverseConv3d
+from ._model_state import TorchModelState
+
+__all__ = ["ConversionReport", "load_foreign_weights"]
+
+
+class _TorchConverter(Converter):
+    def kind(self, layer: ConvSettings) -> str:
+        if isinstance(layer, SparseInverseConv3d):
+            return "inverse"
+        return "forward" if isinstance(layer, SparseConv3d) else "transposed"
+
+    def other_weight(self, layer: Any, stored: np.ndarray) -> np.ndarray:
+        if hasattr(layer, "conv1x1"):
+            raise Unplaceable("the layer keeps spconv's own layout; use load_state_dict")
+        return stored
+
+
+def load_foreign_weights(
+    model: nn.Module,
+    state_dict: Mapping[str, Any],
+    source: str,
+    *,
+    rename: Rename = None,
+    strict: bool = True,
+) -> ConversionReport:
+    """Load another library's state dict into a model of native layers with the same paths.
+
+    Each layer of the model says what its weight must be, so no layout is guessed from a shape.
+
+    Args:
+        model: Keeps its dtypes and devices.
+        state_dict: PyTorch tensors or NumPy arrays by key.
+        source: "spconv1", "spconv2.1", "spconv2.1-native", "spconv2.2", "spconv2.3", "minkowski"
+            or "torchsparse".
+        rename: A dict or function from a source key to the key to use in its place.
+        strict: Whether a key left over on either side is an error. If not, the rest is loaded.
+
+    Raises:
+        ValueError: With `strict`, lists every such key. The model is then unchanged.
+    """
+    return _TorchConverter(TorchModelState(model), source).load(state_dict, rename, strict)
