@@ -1,0 +1,107 @@
+"""spconv's containers, and its layers that ignore geometry."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .tensor import SparseConvTensor
+
+
+class SparseModule(nn.Module):
+    """The base of modules that `SparseSequential` gives the whole tensor."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+
+class SparseSequential(nn.Sequential, SparseModule):
+    """Runs sparse modules on the tensor, and others on its features unless there are none."""
+
+    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
+        super().__init__(*args)
+        for name, module in kwargs.items():
+            self.add(module, name)
+
+    def add(self, module: nn.Module, name: str | None = None) -> None:
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise ValueError(f"The sequence already has a module named {name!r}. Choose another.")
+        self.add_module(name, module)
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+                input = module(input)
+            elif len(input.indices):
+                input = input.replace_feature(module(input.features))
+        return input
+
+
+class _OnFeatures(nn.Module):
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(super().forward(input.features))
+        return super().forward(input)
+
+
+class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
+    pass
+
+
+class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
+    pass
+
+
+class SparseReLU(_OnFeatures, nn.ReLU):
+    pass
+
+
+class SparseIdentity(_OnFeatures, nn.Identity):
+    pass
+
+
+class Identity(nn.Identity):
+    pass
+
+
+class ToDense(SparseModule):
+    def forward(self, x: SparseConvTensor) -> torch.Tensor:
+        return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        x.grid = None
+        return x
+
+
+class ConcatTable(SparseModule):
+    """The list of each child's output on one input."""
+
+    def add(self, module: nn.Module) -> "ConcatTable":
+        self.add_module(str(len(self._modules)), module)
+        return self
+
+    def forward(self, input: Any) -> list[Any]:
+        return [module(input) for module in self._modules.values() if module is not None]
+
+
+class JoinTable(SparseModule):
+    """Joins the channels of tensors with the same rows."""
+
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return input[0].replace_feature(torch.cat([x.features for x in input], 1))
+
+
+class AddTable(SparseModule):
+    """Adds tensors with the same rows."""
+
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return sum(input[1:], input[0])
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    return isinstance(module, (SparseModule, _OnFeatures))

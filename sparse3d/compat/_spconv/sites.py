@@ -1,0 +1,174 @@
+"""Finding the site set, and so the cached maps, that belongs to an `indices` tensor.
+
+spconv's users rebuild tensors and edit indices freely, so sets are recognised by their contents.
+"""
+
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import torch
+
+from sparse3d_shared._checks import checked_triple
+from sparse3d_shared._geometry import int32_coords
+from sparse3d_shared._merging import Merge
+from sparse3d_shared._sites import SiteSet
+
+from ..._framework import TORCH
+from ..._tensors import SparseTensor
+
+Shape = tuple[int, ...]
+
+# How many sets may outlive their sparse tensors because their `indices` tensor is still held.
+# Without a bound, a data set that keeps its tensors would keep every map too.
+_KEPT = 8
+
+# Plain dicts, since threads can copy one safely with no lock.
+_live: "dict[int, weakref.ref[Sites]]" = {}
+_kept: "dict[int, tuple[weakref.ref[torch.Tensor], Sites]]" = {}
+
+
+def as_3d(sizes: Any, filler: int) -> tuple[int, ...]:
+    """Sizes for fewer axes, after leading ones. Neighbour search is fastest along the last."""
+    return (filler,) * (3 - len(sizes)) + tuple(sizes)
+
+
+class Sites:
+    """The rows of an `indices` tensor at one moment, which may repeat a site.
+
+    Attributes:
+        rows: All rows, as (batch, x, y, z).
+        distinct: `rows` itself, or without its duplicates.
+    """
+
+    def __init__(self, rows: SiteSet, shape: Shape) -> None:
+        self.rows = self.distinct = rows
+        self.shape = shape
+        self._first_rows: torch.Tensor | None = None
+        self._site_of_row: torch.Tensor | None = None
+        self._seen: tuple[weakref.ref[torch.Tensor], int] | None = None
+
+    @classmethod
+    def of_layer(cls, rows: SiteSet, ndim: int) -> "Sites":
+        """A layer's output sites, which are distinct."""
+        return _registered(cls(rows, rows.spatial_shape[-ndim:]))
+
+    @classmethod
+    def of_indices(cls, indices: torch.Tensor, shape: Shape, batch_size: int) -> "Sites":
+        ops = TORCH.plan_ops(indices)
+        coords = ops.full((len(indices), 4), 0, "int32")
+        coords[:, _columns(len(shape))] = TORCH.to_plan(int32_coords(TORCH, indices))
+        extent = checked_triple("spatial_shape", as_3d(shape, 1), 0, 2**31)
+        sites = cls(SiteSet(ops, coords, batch_size, extent), shape)
+        sites.rows.bounds()
+        try:
+            sites.rows.index  # noqa: B018
+        except ValueError:  # Duplicates; anything else is raised again by the merge.
+            sites._merge_duplicates(indices)
+        return _registered(sites)
+
+    def gather(self, features: torch.Tensor) -> SparseTensor:
+        """The native tensor of these rows' features. The first duplicate stands for its site."""
+        if len(features) != len(self.rows):
+            raise ValueError(
+                f"features has {len(features)} rows but indices has {len(self.rows)}. "
+                "After replace_feature changes the row count, assign indices too."
+            )
+        if self._first_rows is not None:
+            features = features.index_select(0, self._first_rows.to(features.device))
+        return SparseTensor._from_sites(features, self.distinct)
+
+    def spread(self, features: torch.Tensor) -> torch.Tensor:
+        """Features of the distinct sites, with one row for each row of the indices."""
+        if self._site_of_row is None:
+            return features
+        return features.index_select(0, self._site_of_row.to(features.device))
+
+    def new_indices(self, like: torch.Tensor) -> torch.Tensor:
+        """An `indices` tensor that its user may edit."""
+        indices = TORCH.from_plan(self.rows.ops.copy(self._visible_coords()), like)
+        self.note(indices)
+        return indices
+
+    def describes(self, indices: torch.Tensor, shape: Shape, batch_size: int) -> bool:
+        rows = self.rows
+        if (len(rows), self.shape, rows.batch_size) != (len(indices), shape, batch_size):
+            return False
+        if self._seen and self._seen[0]() is indices and self._seen[1] == _version(indices):
+            return True
+        return rows.ops == TORCH.plan_ops(indices) and rows.ops.equal(
+            self._visible_coords(), TORCH.to_plan(indices)
+        )
+
+    def note(self, indices: torch.Tensor) -> None:
+        """Remember a tensor that holds these rows now."""
+        key, kept, version = id(indices), _kept, _version(indices)
+        reference = weakref.ref(indices, lambda _: kept.pop(key, None))
+        self._seen = None if version is None else (reference, version)
+        kept.pop(key, None)
+        kept[key] = reference, self
+        for oldest in list(kept.copy())[:-_KEPT]:
+            kept.pop(oldest, None)
+
+    def __reduce__(self) -> Any:
+        indices = torch.as_tensor(self._visible_coords())
+        return Sites.of_indices, (indices, self.shape, self.rows.batch_size)
+
+    def _visible_coords(self) -> Any:
+        ndim, coords = len(self.shape), self.rows.coords
+        return coords if ndim == 3 else coords[:, _columns(ndim)]
+
+    def _merge_duplicates(self, like: torch.Tensor) -> None:
+        rows = self.rows
+        merge = Merge(rows.ops, rows.coords, rows.batch_size)
+        self.distinct = merge.sites.variant(rows.extent, None)
+        ascending, order = rows.ops.sort(merge.site_of_row, len(rows))
+        starts = rows.ops.searchsorted(ascending, rows.ops.arange(len(merge.sites)))
+        self._first_rows = TORCH.from_plan(order[starts], like)
+        self._site_of_row = TORCH.from_plan(merge.site_of_row, like)
+        _warn_of_duplicates()
+
+
+def candidates(row_count: int) -> list[Sites]:
+    """The sets in use that indices with this many rows might equal."""
+    live = (reference() for reference in _live.copy().values())
+    return [sites for sites in live if sites is not None and len(sites.rows) == row_count]
+
+
+def find(indices: torch.Tensor, shape: Shape, batch_size: int, likely: list[Sites]) -> Sites:
+    """The set of these indices as they are now: one in use if there is one, else a new one."""
+
+    def first_match(choices: list[Sites]) -> Sites | None:
+        return next((each for each in choices if each.describes(indices, shape, batch_size)), None)
+
+    sites = (
+        first_match(likely)
+        or first_match([each for each in candidates(len(indices)) if each not in likely])
+        or Sites.of_indices(indices, shape, batch_size)
+    )
+    sites.note(indices)
+    return sites
+
+
+def _registered(sites: Sites) -> Sites:
+    key, live = id(sites), _live
+    live[key] = weakref.ref(sites, lambda _: live.pop(key, None))
+    return sites
+
+
+def _columns(ndim: int) -> list[int]:
+    return [0, *range(4 - ndim, 4)]
+
+
+def _version(indices: torch.Tensor) -> int | None:
+    return None if indices.is_inference() else TORCH.version(indices)
+
+
+@functools.cache
+def _warn_of_duplicates() -> None:
+    warnings.warn(
+        "indices has duplicate coordinates. The first row at a site stands for it, and its "
+        "duplicates take that row's output. This is reported once.",
+        stacklevel=2,
+    )

@@ -1,0 +1,163 @@
+"""spconv's tensor class."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sparse3d_shared._checks import check_batch_size, checked_int, type_name
+from sparse3d_shared._window import Window
+
+from ..._framework import TORCH
+from ..._tensors import SparseTensor
+from .sites import Sites, candidates, find
+
+
+@dataclass(frozen=True)
+class IndiceData:
+    """What an `indice_key` names: a layer's geometry and the sites on both of its sides."""
+
+    kind: str  # "submanifold", "strided" or "transposed".
+    window: Window
+    inputs: Sites
+    outputs: Sites
+
+
+class SparseConvTensor:
+    """(N, C) features on (N, 1 + ndim) integer indices, whose first column is the sample.
+
+    `indices`, `spatial_shape` and `batch_size` may be assigned or edited at any time.
+    """
+
+    def __init__(
+        self,
+        features: torch.Tensor,
+        indices: torch.Tensor,
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        grid: Any = None,
+        voxel_num: Any = None,
+        indice_dict: dict[Hashable, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: Any = None,
+    ) -> None:
+        self._features, self.indices = features, indices
+        self.spatial_shape = [int(size) for size in spatial_shape]
+        self.batch_size = batch_size
+        self.grid = torch.Tensor() if grid is None else grid
+        self.voxel_num = voxel_num
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self.benchmark, self.force_algo = benchmark, force_algo
+        self.benchmark_record: dict[str, Any] = {}
+        self._checked_grid()
+        # Held from now, since the tensor that this one is rebuilt from may soon be gone.
+        self._likely = candidates(len(indices))
+
+    @property
+    def features(self) -> torch.Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, value: torch.Tensor) -> None:
+        raise ValueError("features cannot be assigned. Use x = x.replace_feature(features).")
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    @classmethod
+    def from_dense(cls, x: torch.Tensor) -> "SparseConvTensor":
+        """The sites of a channels-last (B, *shape, C) array that have a non-zero feature."""
+        present = (x != 0).any(-1)
+        return cls(x[present], present.nonzero().int().contiguous(), x.shape[1:-1], len(x))
+
+    def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
+        """Other features around the same indices. If the row count changes, assign those next."""
+        twin = self.shadow_copy()
+        twin._features = feature
+        return twin
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def select_by_index(self, valid_indices: torch.Tensor) -> "SparseConvTensor":
+        twin = self.replace_feature(self._features[valid_indices])
+        twin.indices, twin.indice_dict = self.indices[valid_indices], {}
+        return twin
+
+    def find_indice_pair(self, key: Hashable) -> IndiceData | None:
+        return None if key is None else self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> torch.Tensor:
+        """The contiguous (B, C, *spatial_shape) array, or (B, *spatial_shape, C)."""
+        sites, native = self._native()
+        grid = native.to_dense()
+        grid = grid.reshape(*grid.shape[:2], *sites.shape)
+        return (grid if channels_first else grid.movedim(1, -1)).contiguous()
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self._features)
+
+    def __add__(self, other: Any) -> "SparseConvTensor":
+        return self.replace_feature(self._features + _features_of(other))
+
+    __radd__ = __add__
+
+    def __iadd__(self, other: Any) -> "SparseConvTensor":
+        self._features += _features_of(other)
+        return self
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self._features.shape}]"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_likely": []}
+
+    def _native(self) -> tuple[Sites, SparseTensor]:
+        """The sites as the indices are now, and the native tensor on them."""
+        sites = find(self.indices, *self._checked_grid(), self._likely)
+        self._likely = [sites]
+        return sites, sites.gather(self._features)
+
+    def _moved(self, features: torch.Tensor, sites: Sites) -> "SparseConvTensor":
+        """A layer's output, on other sites."""
+        twin = self.replace_feature(features)
+        twin.indices, twin.spatial_shape = sites.new_indices(features), list(sites.shape)
+        twin._likely = [sites]
+        return twin
+
+    def _checked_grid(self) -> tuple[tuple[int, ...], int]:
+        features, indices = self._features, self.indices
+        shape = tuple(int(size) for size in self.spatial_shape)
+        TORCH.check_array("features", features)
+        TORCH.check_array("indices", indices)
+        TORCH.check_same_device("features", features, "indices", indices)
+        if not TORCH.is_integer(indices):
+            raise TypeError(f"indices must hold integers, got {indices.dtype}. Use indices.int().")
+        if not 1 <= len(shape) <= 3:
+            raise ValueError(f"spatial_shape must have one to three axes, got {shape}.")
+        if features.ndim != 2 or indices.ndim != 2 or indices.shape[1] != 1 + len(shape):
+            raise ValueError(
+                f"With spatial_shape {shape}, features must be (N, C) and indices "
+                f"(N, {1 + len(shape)}); got {tuple(features.shape)} and {tuple(indices.shape)}."
+            )
+        batch_size = checked_int("batch_size", self.batch_size, 0)
+        check_batch_size(batch_size)
+        return shape, batch_size
+
+
+def check_tensor(x: Any, ndim: int | None = None) -> None:
+    if not isinstance(x, SparseConvTensor):
+        raise TypeError(f"The input must be a SparseConvTensor, got {type_name(x)}.")
+    if ndim not in (None, len(x.spatial_shape)):
+        raise ValueError(f"This layer is {ndim}D, but spatial_shape is {x.spatial_shape}.")
+
+
+def _features_of(operand: Any) -> Any:
+    return operand.features if isinstance(operand, SparseConvTensor) else operand

@@ -1,0 +1,103 @@
+"""TRELLIS's convolutions on its spconv and torchsparse backends, whose weights sit in `conv`."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from sparse3d_shared._checks import check_choice
+from sparse3d_shared._convolution import ConvSettings, initial_bound
+from sparse3d_shared._layouts import torchsparse_weight
+from sparse3d_shared._window import UNIT
+
+from .. import _convolution as native
+from .._tensors import SparseTensor
+from ._spconv.convolution import SparseConvolution
+
+
+class _SpconvWeights(SparseConvolution):
+    """spconv's layer, on native tensors."""
+
+    def forward(self, x: Any) -> Any:
+        SparseTensor._check_instance("x", x)
+        if self.conv1x1:
+            return x.replace(self.pointwise(x.feats))
+        if self.subm:
+            return native.sparse_conv3d(x, self.weight, self.bias, dilation=self.dilation)
+        sites = x._sites
+        if self.inverse:
+            # As in spconv, the stride and dilation are those of the layer that is undone.
+            window = sites.link.rule.window if sites.link else None
+            steps = (window.stride, window.dilation) if window else ((2, 2, 2), UNIT)
+            weight = self.weight.swapaxes(0, 4)
+            return native.sparse_inverse_conv3d(x, weight, self.bias, *steps, self.indice_key)
+        # TRELLIS gives spconv the grid that just holds the sites, which clips the output.
+        x = x._on(x.feats, sites.variant(sites.spatial_shape, sites.link))
+        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        return native.sparse_conv3d(x, self.weight, self.bias, *geometry)
+
+
+class _TorchsparseWeights(nn.Module):
+    """torchsparse's submanifold layer: `kernel` is (taps, C_in, C_out), or (C_in, C_out)."""
+
+    def __init__(self, layer: ConvSettings, bias: bool) -> None:
+        super().__init__()
+        self.kernel_size, shape = layer.kernel_size, layer._weight_shape(inverse=False)
+        bound, taps = initial_bound(shape), torch.Size(self.kernel_size).numel()
+        if not taps % 2 or (layer.stride, layer.dilation, layer.padding) != (UNIT, UNIT, None):
+            raise NotImplementedError(
+                "On the 'torchsparse' backend, stride, dilation, padding and an even kernel_size "
+                "are not supported. Use the 'spconv' backend."
+            )
+        kernel = torch.empty(taps, layer.in_channels, layer.out_channels).squeeze(0)
+        self.kernel = nn.Parameter(kernel.uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(shape[0]).uniform_(-bound, bound)) if bias else None
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        weight = torchsparse_weight(torch, self.kernel, self.kernel_size)
+        return native.sparse_conv3d(x, weight, self.bias)
+
+
+class ByBackend(native._Convolution):
+    """Mixed into a native layer, gives it the state keys of the backend chosen when it is built."""
+
+    _setting: ClassVar[tuple[str, str]]  # The module and the variable that name the backend.
+    indice_key: Hashable
+
+    def _make_parameters(self, bias: bool, inverse: bool) -> None:
+        module, variable = self._setting
+        backend = getattr(sys.modules[module], variable)
+        check_choice(variable, backend, ("flex_gemm", "spconv", "torchsparse"))
+        if backend == "flex_gemm":
+            super()._make_parameters(bias, inverse)
+        elif backend == "spconv":
+            self.conv: nn.Module = _SpconvWeights(
+                3,
+                self.in_channels,
+                self.out_channels,
+                self.kernel_size,
+                UNIT if inverse else self.stride,
+                self.padding or 0,
+                self.dilation,
+                self.groups,
+                bias,
+                subm=not inverse and self.stride == UNIT and self.padding is None,
+                inverse=inverse,
+                indice_key=self.indice_key,
+            )
+        elif inverse:
+            raise NotImplementedError("SparseInverseConv3d needs a backend other than torchsparse.")
+        else:
+            self.conv = _TorchsparseWeights(self, bias)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return self.conv(x) if "conv" in self._modules else super().forward(x)
+
+    def reset_parameters(self) -> None:
+        if "conv" not in self._modules:
+            super().reset_parameters()
+
+    def extra_repr(self) -> str:
+        return "" if "conv" in self._modules else super().extra_repr()
