@@ -9,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 
+import sparse3d
 from oracle import line, random_sites
 from row_oracle import awkward_sites
 
@@ -145,3 +146,30 @@ def test_unet_keeps_the_sites(fe, rows, widths, dtype):
 def test_unet_checks_its_arguments(fe, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         fe.SparseUNet(1, 1, **options)
+
+
+class EveryPlan(sparse3d.SparseModule):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = sparse3d.SparseDownsample(2), sparse3d.SparseUpsample(2)
+        self.fold, self.unfold = sparse3d.SparseSpatial2Channel(), sparse3d.SparseChannel2Spatial()
+
+    def forward(self, x):
+        x = x + self.up(self.down(x)) + self.unfold(self.fold(x))
+        x = sparse3d.sparse_add(
+            x, sparse3d.sparse_prune(sparse3d.sparse_sort(x), x.feats[:, 0] > 1)
+        )
+        return x + sparse3d.devoxelize(x, x.coords[:, 1:] * 0.9, 1.0, batch=x.coords[:, 0])
+
+
+def test_torch_compile_freezes_no_plan():
+    pools = sparse3d.SparseMaxPool3d(3, 2), torch.nn.Tanh(), sparse3d.SparseGlobalAvgPool()
+    net = sparse3d.SparseSequential(EveryPlan(), *pools)
+    compiled = torch.compile(net, backend="eager")
+    for seed in (0, 1):
+        feats = torch.randn(60, 2, generator=torch.Generator().manual_seed(seed)).requires_grad_()
+        coords, results = torch.from_numpy(awkward_sites(60, seed)), []
+        for each in (compiled, net):
+            out = each(sparse3d.SparseTensor(feats, coords))
+            results.append([out, *torch.autograd.grad(out.sum(), feats)])
+        torch.testing.assert_close(*results)

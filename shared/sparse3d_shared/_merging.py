@@ -12,6 +12,7 @@ from ._keys import Box, check_int32_range
 from ._plan_ops import PlanArray, PlanOps, run_starts
 from ._row_maps import RowMap, fold_stock, per_row, summable
 from ._sites import SiteSet, check_batch_indices
+from ._tracing import untraced
 
 MERGES = ("mean", "sum", "max")
 
@@ -44,6 +45,7 @@ class Merge:
         return framework.astype(sums / per_row(framework, self.rows.counts(), sums), feats.dtype)
 
 
+@untraced
 def merge_rows(
     framework: Framework, feats: Array, coords: Array, reduce: str
 ) -> tuple[Array, Array]:
@@ -55,6 +57,7 @@ def merge_rows(
     return merge.apply(framework, feats, reduce), framework.from_plan(merge.sites.coords, coords)
 
 
+@untraced
 def voxelize_points(
     framework: Framework,
     points: Any,

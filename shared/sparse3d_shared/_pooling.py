@@ -13,6 +13,7 @@ from ._plan_ops import HOST, PlanOps
 from ._row_maps import Fold, RowMap, check_floating, offsets, per_row, summable
 from ._samples import Samples
 from ._sparse import Self
+from ._tracing import untraced
 from ._varlen import VarLenBase
 from ._window import Window
 
@@ -39,6 +40,7 @@ class PoolSettings:
         self.padding = None if padding is None else window.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
+    @untraced
     def _pool(self, fold: Fold, x: Self, op: str, search: Search) -> Self:
         if op == "mean":
             check_floating(x._framework, x.feats, "A mean")
@@ -54,6 +56,7 @@ class PoolSettings:
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
+@untraced
 def pool_samples(fold: Fold, x: VarLenBase, op: str) -> Array:
     """The (B, *C) "max", "mean" or "sum" of each sample's rows; 0 for an empty sample."""
     framework, feats, samples = x._framework, x.feats, x._samples

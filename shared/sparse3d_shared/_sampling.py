@@ -11,6 +11,7 @@ from ._plan_ops import PlanArray
 from ._row_maps import Fold, RowMap, check_floating, offsets
 from ._sites import check_batch_indices
 from ._sparse import SparseBase
+from ._tracing import untraced
 
 MODES = ("trilinear", "nearest")
 
@@ -19,6 +20,7 @@ _FAR = 2.0**32
 _LEAST_WEIGHT_SUM = 1e-12
 
 
+@untraced
 def devoxelize(
     fold: Fold, x: SparseBase, points: Any, voxel_size: Any, origin: Any, batch: Any, mode: str
 ) -> Array:
@@ -36,6 +38,7 @@ def devoxelize(
     return _sample(fold, x, samples, positions, mode, None)
 
 
+@untraced
 def grid_sample(fold: Fold, x: SparseBase, shape: Sequence[int], grid: Array, mode: str) -> Array:
     framework, ops = x._framework, x._sites.ops
     framework.check_array("grid", grid)

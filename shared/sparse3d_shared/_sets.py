@@ -14,8 +14,10 @@ from ._row_maps import Fold, RowMap
 from ._sites import SiteSet
 from ._sparse import Self, SparseBase
 from ._storage import store_scale
+from ._tracing import untraced
 
 
+@untraced
 def prune(fold: Fold, x: Self, mask: Any) -> Self:
     sites = x._sites
     sites.bounds()
@@ -24,6 +26,7 @@ def prune(fold: Fold, x: Self, mask: Any) -> Self:
     return x._on(feats, SiteSet(sites.ops, sites.coords[kept], sites.batch_size, sites.extent))
 
 
+@untraced
 def sort(fold: Fold, x: Self) -> Self:
     sites = x._sites
     order = sites.index.order
@@ -36,6 +39,7 @@ def sort(fold: Fold, x: Self) -> Self:
     return x._on(fold("sum", rows, x.feats), _derived(sites, coords, sites.extent, cache))
 
 
+@untraced
 def lookup(x: SparseBase, coords: Array) -> Array:
     framework = x._framework
     check_coords(framework, coords)
@@ -45,6 +49,7 @@ def lookup(x: SparseBase, coords: Array) -> Array:
     return framework.from_plan(sites.index.lookup(queries), x.feats)
 
 
+@untraced
 def union(fold: Fold, inputs: Sequence[Self]) -> list[Self]:
     sites, placements = _plan_union(inputs)
     return [

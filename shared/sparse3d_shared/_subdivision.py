@@ -14,6 +14,7 @@ from ._sample_math import cached_array
 from ._sets import row_mask
 from ._sites import SiteSet
 from ._sparse import Self, SparseBase
+from ._tracing import untraced
 from ._window import Window
 
 DOWNSAMPLING_MODES = ("mean", "max")
@@ -29,6 +30,7 @@ def checked_factor(factor: Any) -> Triple:
     return sizes
 
 
+@untraced
 def downsample(fold: Fold, x: Self, factor: Any, mode: str) -> Self:
     if mode == "mean":
         check_floating(x._framework, x.feats, "A mean")
@@ -39,6 +41,7 @@ def downsample(fold: Fold, x: Self, factor: Any, mode: str) -> Self:
     return coarse._with_feats(fold("sum", children.averaged(), x.feats))
 
 
+@untraced
 def spatial_to_channel(fold: Fold, x: Self, factor: Any) -> Self:
     channels = _channels(x)
     coarse, blocks = _coarsened(x, Folding(_window(factor)))
@@ -46,11 +49,13 @@ def spatial_to_channel(fold: Fold, x: Self, factor: Any) -> Self:
     return coarse._with_feats(feats.reshape((blocks.count, blocks.size * channels)))
 
 
+@untraced
 def upsample(fold: Fold, x: Self, factor: Any, subdivision: Any) -> Self:
     fine, blocks = _refined(x, Downsampling(_window(factor)), subdivision)
     return fine._with_feats(fold("sum", blocks.parents(), x.feats))
 
 
+@untraced
 def channel_to_spatial(fold: Fold, x: Self, factor: Any, subdivision: Any) -> Self:
     window, channels = _window(factor), _channels(x)
     if channels % window.taps:
