@@ -16,6 +16,8 @@ from adapting import random_coords
 from benchmarks.networks import ADAPTER as spconv
 from benchmarks.spconv_networks import UNet
 from processes import ROOT, run_python
+from sparse3d import use_backend
+from sparse3d._framework import TORCH, DevicePlanOps
 from sparse3d.compat._spconv import sites, voxels
 from sparse3d_shared._neighbours import NeighbourTable
 from spconv_cases import CASES, GENERATORS, case_input, outcome, points, real_results
@@ -147,6 +149,23 @@ def test_edited_indices_never_meet_a_stale_map(edit, inference):
             layer(x)
         x.indices = torch.cat([x.indices, torch.tensor([[0, 1, 0, 0]], dtype=torch.int32)])
         assert values(layer(x)) == [4, 8, 6, 11]
+
+
+def test_planning_on_a_device_gives_the_same(monkeypatch):
+    """Runs what a GPU would, with edits seen by version, on CPU tensors."""
+    names = "U-Net", "detector", "random 7", "random 8", "pool and inverse"
+    expected = [outcome(spconv, name) for name in names]
+    monkeypatch.setattr(type(TORCH), "plan_ops", lambda self, like: DevicePlanOps(like.device))
+    monkeypatch.setattr(type(TORCH), "version", lambda self, coords: coords._version)
+    with use_backend("portable"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "indices has duplicate")
+        assert_close([outcome(spconv, name) for name in names], expected, atol=1e-4, rtol=0)
+        layer = ones("SubMConv3d", 3)
+        for inference in (False, True):
+            with torch.inference_mode(inference):
+                x = layer(line([0, 1, 2], [1, 2, 4]))
+                x.indices[2:, 1] -= 2
+                assert values(layer(x)) == [10, 10, 10]
 
 
 def test_an_inverse_layer_follows_the_indices_as_they_are_now():

@@ -54,6 +54,7 @@ def fresh_imports(monkeypatch):
             del sys.modules[name]
 
     forget()
+    torch.manual_seed(0)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     for finder in (_importer._ADAPTERS, _importer._MISSING_PARENTS):
         monkeypatch.setattr(finder, "modules", {})
@@ -165,6 +166,9 @@ def test_trellis2_settings_choose_the_keys(monkeypatch):
         sp.config.set_conv_backend(backend)
         layer = sp.SparseConv3d(2, 3, 1, bias=False)
         layer.load_state_dict({name: torch.arange(6.0).reshape(shape)})
+        other = {"weight" if "conv" in name else "conv.weight": torch.ones(3, 1, 1, 1, 2)}
+        with pytest.raises(RuntimeError, match="was saved on the .* backend"):
+            layer.load_state_dict(other, strict=False)
         for each in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
             assert each(line(sp, [0], [1, 10])).feats.tolist() == [expected] and repr(each)
 
@@ -303,3 +307,27 @@ def test_trellis_blocks():
     for options in ({"attn_mode": "serialized"}, {"use_rope": True}):
         with pytest.raises(NotImplementedError, match=next(iter(options))):
             old.transformer.SparseTransformerBlock(8, 2, **options)
+
+
+def test_a_trellis_decoder_in_half_precision():
+    sp = installed("trellis")
+    model = nn.Sequential(
+        sp.SparseConv3d(8, 8, 3, indice_key="res_8"),
+        sp.SparseDownsample(2),
+        sp.transformer.SparseTransformerBlock(8, 2, attn_mode="windowed", window_size=2),
+        sp.SparseUpsample(2),
+        sp.SparseGroupNorm32(2, 8),
+        sp.SparseSiLU(),
+        sp.SparseSubdivide(),
+        sp.SparseConv3d(8, 4, 1, indice_key="res_16"),
+    )
+    x = cloud(sp, 8)
+    expected = model(x).feats
+    for module in model.modules():  # As TRELLIS casts a model: by class, through `.data`.
+        if isinstance(module, (nn.Linear, sp.SparseConv3d, sp.SparseInverseConv3d)):
+            for parameter in module.parameters():
+                parameter.data = parameter.data.half()
+    out = model(x.type(torch.float16))
+    assert isinstance(out, sp.SparseTensor) and out.dtype == torch.float16
+    assert_close(out.feats.float(), expected, atol=8 * 2**-10 * expected.abs().max().item(), rtol=0)
+    assert_trains(model, out.feats.float())

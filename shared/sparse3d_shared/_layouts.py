@@ -30,8 +30,8 @@ def canonical_weight(
     """The weight of this shape that `stored` holds. Pointwise layers have K = 1 and stride 1."""
     out_channels, x, y, z, in_channels = shape
     if source not in _SPCONV_ORDERS:
-        taps = () if is_pointwise else (x * y * z,)
-        _check_shape(source, stored, [(*taps, in_channels, out_channels)])
+        by_tap = (x * y * z, in_channels, out_channels)
+        _check_shape(source, stored, [by_tap, by_tap[1:]] if by_tap[0] == 1 else [by_tap])
         if source == "torchsparse":
             return torchsparse_weight(np, stored, (x, y, z))
         return _from_taps(np, stored, (x, y, z), "zyx")

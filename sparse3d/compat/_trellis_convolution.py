@@ -16,6 +16,8 @@ from .. import _convolution as native
 from .._tensors import SparseTensor
 from ._spconv.convolution import SparseConvolution
 
+_WEIGHT_KEYS = {"flex_gemm": "weight", "spconv": "conv.weight", "torchsparse": "conv.kernel"}
+
 
 class _SpconvWeights(SparseConvolution):
     """spconv's layer, on native tensors."""
@@ -29,10 +31,12 @@ class _SpconvWeights(SparseConvolution):
         sites = x._sites
         if self.inverse:
             # As in spconv, the stride and dilation are those of the layer that is undone.
-            window = sites.link.rule.window if sites.link else None
-            steps = (window.stride, window.dilation) if window else ((2, 2, 2), UNIT)
-            weight = self.weight.swapaxes(0, 4)
-            return native.sparse_inverse_conv3d(x, weight, self.bias, *steps, self.indice_key)
+            if sites.link is None:
+                raise ValueError("An inverse convolution must follow a strided one; x has none.")
+            undone, weight = sites.link.rule.window, self.weight.swapaxes(0, 4)
+            return native.sparse_inverse_conv3d(
+                x, weight, self.bias, undone.stride, undone.dilation, self.indice_key
+            )
         # TRELLIS gives spconv the grid that just holds the sites, which clips the output.
         x = x._on(x.feats, sites.variant(sites.spatial_shape, sites.link))
         geometry = self.stride, self.dilation, self.padding, self.indice_key
@@ -69,8 +73,8 @@ class ByBackend(native._Convolution):
     def _make_parameters(self, bias: bool, inverse: bool) -> None:
         module, variable = self._setting
         backend = getattr(sys.modules[module], variable)
-        check_choice(variable, backend, ("flex_gemm", "spconv", "torchsparse"))
-        if backend == "flex_gemm":
+        check_choice(variable, backend, ["none", *_WEIGHT_KEYS])
+        if backend in ("none", "flex_gemm"):
             super()._make_parameters(bias, inverse)
         elif backend == "spconv":
             self.conv: nn.Module = _SpconvWeights(
@@ -94,6 +98,17 @@ class ByBackend(native._Convolution):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return self.conv(x) if "conv" in self._modules else super().forward(x)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # TRELLIS.2 loads with strict=False, which would leave these weights random in silence.
+        found = {name: key for name, key in _WEIGHT_KEYS.items() if prefix + key in state_dict}
+        if found and not found.values() & dict(self.named_parameters()).keys():
+            backend, key = found.popitem()
+            args[-1].append(  # PyTorch raises these messages even when it is not strict.
+                f"{prefix}{key} was saved on the {backend!r} backend. Set "
+                f"{'.'.join(self._setting)} to that before building the model."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def reset_parameters(self) -> None:
         if "conv" not in self._modules:
