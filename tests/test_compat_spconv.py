@@ -211,6 +211,19 @@ def test_spconv_s_bugs_are_absent():
     assert_close(spconv.SparseSequential(*layers)(line([], [])), torch.zeros(1, 2, 4, 1, 1))
 
 
+def test_a_compiled_model_follows_its_input():
+    layers = ones("SubMConv3d", 3), torch.nn.ReLU(), spconv.SparseMaxPool3d(2), spconv.ToDense()
+    model = spconv.SparseSequential(*layers)
+
+    def run(features, indices):
+        return model(spconv.SparseConvTensor(features, indices, [8, 2, 2], 1)).flatten()
+
+    compiled = torch.compile(run, backend="eager")
+    for xs, expected in ([0, 1, 2], [7, 6, 0, 0]), ([0, 2, 7], [1, 2, 0, 4]):
+        x = line(xs, [1, 2, 4])
+        assert compiled(x.features, x.indices).tolist() == expected
+
+
 def test_tensor_operations():
     x = line([0, 3], [1, 2])
     assert values(x + x) == values(spconv.AddTable()([x, x])) == [2, 4]

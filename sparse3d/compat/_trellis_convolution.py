@@ -10,6 +10,7 @@ from torch import nn
 from sparse3d_shared._checks import check_choice
 from sparse3d_shared._convolution import ConvSettings, initial_bound
 from sparse3d_shared._layouts import torchsparse_weight
+from sparse3d_shared._tracing import untraced
 from sparse3d_shared._window import UNIT
 
 from .. import _convolution as native
@@ -28,6 +29,10 @@ class _SpconvWeights(SparseConvolution):
             return x.replace(self.pointwise(x.feats))
         if self.subm:
             return native.sparse_conv3d(x, self.weight, self.bias, dilation=self.dilation)
+        return self._change_sites(x)
+
+    @untraced
+    def _change_sites(self, x: SparseTensor) -> SparseTensor:
         sites = x._sites
         if self.inverse:
             # As in spconv, the stride and dilation are those of the layer that is undone.

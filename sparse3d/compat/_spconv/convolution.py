@@ -12,6 +12,7 @@ from sparse3d_shared._checks import Triple, checked_int
 from sparse3d_shared._convolution import initial_bound
 from sparse3d_shared._resampling import Spreading
 from sparse3d_shared._sites import SiteSet
+from sparse3d_shared._tracing import untraced
 from sparse3d_shared._window import UNIT, Window
 
 from ..._convolution import sparse_conv3d, sparse_conv_transpose3d, sparse_inverse_conv3d
@@ -88,6 +89,7 @@ class SparseConvolution(Windowed):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
 
+    @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_tensor(input, self.ndim)
         if self.conv1x1:

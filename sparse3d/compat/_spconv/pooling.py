@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparse3d_shared._tracing import untraced
+
 from ... import _pooling
 from .containers import SparseModule
 from .tensor import SparseConvTensor, check_tensor
@@ -35,6 +37,7 @@ class _Pool(Windowed):
             window.kernel, window.stride, window.padding, window.dilation, LINK
         )
 
+    @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_tensor(input, self.ndim)
         sites, x = input._native()
@@ -42,12 +45,14 @@ class _Pool(Windowed):
 
 
 class SparseGlobalMaxPool(SparseModule):
+    @untraced
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         check_tensor(input)
         return _pooling.SparseGlobalMaxPool()(input._native()[1])
 
 
 class SparseGlobalAvgPool(SparseModule):
+    @untraced
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         check_tensor(input)
         return _pooling.SparseGlobalAvgPool()(input._native()[1])

@@ -14,6 +14,7 @@ from sparse3d_shared._checks import checked_triple
 from sparse3d_shared._geometry import int32_coords
 from sparse3d_shared._merging import Merge
 from sparse3d_shared._sites import SiteSet
+from sparse3d_shared._tracing import untraced
 
 from ..._framework import TORCH
 from ..._tensors import SparseTensor
@@ -130,6 +131,7 @@ class Sites:
         _warn_of_duplicates()
 
 
+@untraced
 def candidates(row_count: int) -> list[Sites]:
     """The sets in use that indices with this many rows might equal."""
     live = (reference() for reference in _live.copy().values())

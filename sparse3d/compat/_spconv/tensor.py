@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sparse3d_shared._checks import check_batch_size, checked_int, type_name
+from sparse3d_shared._tracing import untraced
 from sparse3d_shared._window import Window
 
 from ..._framework import TORCH
@@ -94,6 +95,7 @@ class SparseConvTensor:
     def find_indice_pair(self, key: Hashable) -> IndiceData | None:
         return None if key is None else self.indice_dict.get(key)
 
+    @untraced
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """The contiguous (B, C, *spatial_shape) array, or (B, *spatial_shape, C)."""
         sites, native = self._native()
