@@ -27,6 +27,11 @@ class DevicePlanOps(PlanOps):
     def chunk_rows(self) -> int:
         return 1 << 21
 
+    def fused(self, step: str, *operands: Any) -> torch.Tensor | None:
+        from ._backends import fused_step  # The backends import this module.
+
+        return fused_step(self.device, step, *operands)
+
     def adopt(self, array: PlanArray) -> torch.Tensor:
         if isinstance(array, np.ndarray):
             return from_numpy(array, self.device)
@@ -61,8 +66,9 @@ class DevicePlanOps(PlanOps):
         return lows, highs
 
     def sort(self, keys: torch.Tensor, limit: int) -> tuple[torch.Tensor, torch.Tensor]:
-        ascending, order = torch.sort(keys, stable=True)
-        return ascending, order
+        # A radix sort's time goes with the width of its keys.
+        ascending, order = torch.sort(keys.int() if limit <= 2**31 else keys, stable=True)
+        return ascending.long(), order
 
     def distinct_keys(self, keys: torch.Tensor) -> torch.Tensor:
         # One certain -1, to be cut from the front, spares a second wait for the device.

@@ -89,18 +89,26 @@ def choose_backend(fast: Mapping[str, Callable[[], Backend]], portable: Backend)
                 raise BackendUnfit("this framework does not have it")
             return fast[forced]()
         except (BackendUnfit, BackendBroken) as reason:
-            raise ValueError(
-                f"The backend {forced!r} was forced but cannot run: {reason}. "
-                "Unset SPARSE3D_BACKEND, or leave use_backend, to choose automatically."
-            ) from reason
+            raise refusal(forced, reason) from reason
     for name, load in fast.items():
         try:
             return load()
         except BackendUnfit:
             continue
         except BackendBroken as reason:
-            message = f"sparse3d cannot use its {name!r} backend and will be slower: {reason}."
-            if message not in _warned:
-                _warned.add(message)
-                warnings.warn(message, BackendWarning, stacklevel=2)
+            warn_broken(name, reason)
     return portable
+
+
+def refusal(name: str, reason: Exception) -> ValueError:
+    return ValueError(
+        f"The backend {name!r} was forced but cannot run: {reason}. "
+        "Unset SPARSE3D_BACKEND, or leave use_backend, to choose automatically."
+    )
+
+
+def warn_broken(name: str, reason: Exception) -> None:
+    message = f"sparse3d cannot use its {name!r} backend and will be slower: {reason}."
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, BackendWarning, stacklevel=3)

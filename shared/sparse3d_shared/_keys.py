@@ -39,6 +39,8 @@ class Box:
 
     def keys(self, ops: PlanOps, coords: PlanArray) -> PlanArray:
         """The keys of (N, 4) coordinates; meaningless for those outside the box."""
+        if (keys := ops.fused("keys", self, coords)) is not None:
+            return keys
         keys = ops.astype(coords[:, 0], "int64") * self.sizes[1]
         for column in (1, 2, 3):
             keys += coords[:, column]
@@ -48,6 +50,8 @@ class Box:
         return keys
 
     def coords(self, ops: PlanOps, keys: PlanArray) -> PlanArray:
+        if (coords := ops.fused("coords", self, keys)) is not None:
+            return coords
         coords = ops.full((len(keys), 4), 0, "int32")
         for column in (3, 2, 1):
             rest = keys // self.sizes[column]

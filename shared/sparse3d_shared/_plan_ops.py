@@ -28,6 +28,13 @@ class PlanOps:
         """How many rows a planner should work on at once."""
         return 1 << 15
 
+    def fused(self, step: str, *operands: Any) -> PlanArray | None:
+        """The result of a whole planning step in one kernel, or None if there is no such kernel.
+
+        The steps are a box's "keys", "coords" and "covering_keys", and a table's "transposed".
+        """
+        return None
+
     def adopt(self, array: PlanArray) -> PlanArray:
         """`array`, from wherever it was planned, as an array of this kind. May share memory."""
         return array if isinstance(array, np.ndarray) else array.cpu().numpy()

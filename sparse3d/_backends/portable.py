@@ -1,5 +1,6 @@
 """Convolution in stock PyTorch operations, on any device."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +11,8 @@ from .._framework import TORCH
 
 # Bounds scratch memory. Some AMD cards also return NaN from products over far more rows.
 _CHUNK_ROWS = 1 << 15
+_GPU_CHUNK_ROWS = 100_000
+_UNFOLDED_ELEMENTS = 1 << 26
 
 _Pairs = list[tuple[int, torch.Tensor, torch.Tensor]]
 
@@ -27,6 +30,8 @@ class _Portable:
         mirrored: bool,
     ) -> torch.Tensor:
         groups, group_out = weight.shape[:2]
+        if _unfolds(feats, groups):
+            return _unfolded_multiply(feats, weight.flip(2) if mirrored else weight, bias, table)
         by_tap = TORCH.widened(weight).permute(2, 0, 3, 1)
         out = feats.new_empty((table.target_count, groups * group_out))
         for rows, pairs in _chunks(table, feats):
@@ -48,11 +53,59 @@ class _Portable:
         sums = TORCH.widened(source_feats[:0]).new_zeros(
             (groups, target_feats.shape[1] // groups, table.taps, source_feats.shape[1] // groups)
         )
+        if _unfolds(source_feats, groups):
+            for rows, unfolded in _unfolded(source_feats, table):
+                sums += _wide_product(target_feats[rows].T, unfolded).view_as(sums)
+            return sums.to(source_feats.dtype)
         for rows, pairs in _chunks(table, source_feats):
             for tap, sources, targets in pairs:
                 left = _gathered(target_feats[rows], targets, groups).transpose(1, 2)
                 sums[:, :, tap] += left @ _gathered(source_feats, sources, groups)
         return sums.to(source_feats.dtype)
+
+
+def _unfolds(feats: torch.Tensor, groups: int) -> bool:
+    """Whether to multiply all taps at once, absent ones too: tensor cores repay that."""
+    return feats.is_cuda and feats.itemsize == 2 and groups == 1
+
+
+def _unfolded_multiply(
+    feats: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, table: NeighbourTable
+) -> torch.Tensor:
+    matrix = weight[0].flatten(1).T
+    out = feats.new_empty((table.target_count, matrix.shape[1]))
+    for rows, unfolded in _unfolded(feats, table):
+        sums = _wide_product(unfolded, matrix)
+        out[rows] = sums if bias is None else sums.add_(bias)
+    return out
+
+
+def _unfolded(feats: torch.Tensor, table: NeighbourTable) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Runs of target rows, each with the (rows, K * C) features that it reads."""
+    padded = torch.nn.functional.pad(feats, (0, 0, 0, 1))
+    width = table.taps * feats.shape[1]
+    step = max(1, min(_GPU_CHUNK_ROWS, _UNFOLDED_ELEMENTS // width))
+    for start in range(0, table.target_count, step):
+        rows = slice(start, start + step)
+        entries = TORCH.from_plan(table.entries[rows], feats).flatten()
+        yield rows, padded.index_select(0, entries.where(entries >= 0, len(feats))).view(-1, width)
+
+
+def _wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The product of half-precision matrices, in float32."""
+    if _has_wide_product(left.device, left.dtype):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return (left @ right).float()  # Summed in float32 too, but rounded once more.
+
+
+@functools.cache
+def _has_wide_product(device: torch.device, dtype: torch.dtype) -> bool:
+    probe = torch.ones(8, 8, device=device, dtype=dtype)
+    try:
+        torch.mm(probe, probe, out_dtype=torch.float32)
+    except (TypeError, RuntimeError):  # It came with PyTorch 2.8, and not for every card.
+        return False
+    return True
 
 
 def _gathered(feats: torch.Tensor, rows: torch.Tensor, groups: int) -> torch.Tensor:
@@ -62,8 +115,9 @@ def _gathered(feats: torch.Tensor, rows: torch.Tensor, groups: int) -> torch.Ten
 
 def _chunks(table: NeighbourTable, like: torch.Tensor) -> Iterator[tuple[slice, _Pairs]]:
     """Runs of target rows, each with the (tap, sources, targets within the run) of its taps."""
-    for start in range(0, table.target_count, _CHUNK_ROWS):
-        rows = slice(start, start + _CHUNK_ROWS)
+    step = _GPU_CHUNK_ROWS if like.is_cuda else _CHUNK_ROWS
+    for start in range(0, table.target_count, step):
+        rows = slice(start, start + step)
         key = ("pairs", like.device, start)
         if key not in table.cache:
             table.cache[key] = _pairs(table, rows, like)

@@ -1,0 +1,98 @@
+"""The two products for depthwise and other narrow groups, where a matrix tile would hold zeros.
+
+A lane is one output channel, of any group. IN and OUT are the channels of one group.
+"""
+
+import triton
+import triton.language as tl
+
+from .launch import kernel
+from .schedules import share_of_pairs
+
+
+@triton.jit
+def _read_by(
+    columns: tl.tensor, member: tl.tensor, IN: tl.constexpr, OUT: tl.constexpr
+) -> tl.tensor:
+    """Which input channel is that member of each output channel's group."""
+    # Spelled out for depthwise layers, so that the compiler sees whole vectors to load.
+    return columns if IN * OUT == 1 else columns // OUT * IN + member
+
+
+@kernel
+def gather_multiply(
+    feats: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    entries: tl.tensor,
+    target_count: tl.int32,
+    taps: tl.int32,
+    mirrored: tl.int32,
+    GROUPS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`weight` is contiguous as (K, IN, G, OUT)."""
+    WIDTH: tl.constexpr = GROUPS * OUT
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live, has_column = rows < target_count, columns < WIDTH
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for slot in range(taps):
+        tap = tl.where(mirrored != 0, taps - 1 - slot, slot).to(tl.int64)
+        sources = tl.load(entries + rows * taps + slot, live, -1).to(tl.int64)
+        present = (sources >= 0)[:, None] & has_column[None, :]
+        for member in range(IN):
+            cells = sources[:, None] * (GROUPS * IN) + _read_by(columns, member, IN, OUT)[None, :]
+            factors = tl.load(weight + (tap * IN + member) * WIDTH + columns, has_column, 0.0)
+            values = tl.load(feats + cells, present, 0.0)
+            sums += values.to(tl.float32) * factors.to(tl.float32)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + columns, has_column, 0.0).to(tl.float32)[None, :]
+    inside = live[:, None] & has_column[None, :]
+    tl.store(out + rows[:, None] * WIDTH + columns[None, :], sums.to(out.dtype.element_ty), inside)
+
+
+@kernel
+def weight_gradient(
+    target_feats: tl.tensor,
+    source_feats: tl.tensor,
+    partials: tl.tensor,
+    pair_targets: tl.tensor,
+    pair_sources: tl.tensor,
+    starts: tl.tensor,
+    pitch: tl.int32,
+    taps: tl.int32,
+    splits: tl.int32,
+    GROUPS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = GROUPS * OUT
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    program = tl.program_id(0)
+    columns = program % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+    member = program // ACROSS % IN
+    tap, split = program // (ACROSS * IN) % taps, program // (ACROSS * IN) // taps
+    has_column, read = columns < WIDTH, _read_by(columns, member, IN, OUT)
+
+    first, count = share_of_pairs(starts, pitch, tap, split, splits)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for done in range(0, count, ROWS):
+        pair = done + tl.arange(0, ROWS)
+        targets = tl.load(pair_targets + first + pair).to(tl.int64)
+        sources = tl.load(pair_sources + first + pair).to(tl.int64)
+        inside = (targets >= 0)[:, None] & has_column[None, :]
+        left = tl.load(target_feats + targets[:, None] * WIDTH + columns[None, :], inside, 0.0)
+        right = tl.load(
+            source_feats + sources[:, None] * (GROUPS * IN) + read[None, :], inside, 0.0
+        )
+        sums += left.to(tl.float32) * right.to(tl.float32)
+    cells = ((split.to(tl.int64) * WIDTH + columns) * taps + tap) * IN + member
+    tl.store(partials + cells, tl.sum(sums, 0), has_column)

@@ -1,0 +1,291 @@
+"""Keys, strided output sites and neighbour search on the device.
+
+Each gives exactly what the shared layer's planner does.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from sparse3d_shared._keys import Box, SiteIndex
+from sparse3d_shared._window import Window
+
+from ..._framework import DevicePlanOps
+from .launch import ceil_div, kernel, launch
+
+_BLOCK = 256
+# Marking a byte per cell beats sorting keys up to about here, and takes no more memory.
+_CELLS_PER_CANDIDATE = 16
+_CANDIDATES_PER_SORT = 1 << 26
+
+
+def keys(box: Box, coords: torch.Tensor) -> torch.Tensor:
+    count, coords = len(coords), coords.contiguous()
+    out = coords.new_empty(count, dtype=torch.int64)
+    launch(_keys, ceil_div(count, _BLOCK), coords, out, count, *_frame(box), BLOCK=_BLOCK)
+    return out
+
+
+def coords(box: Box, keys: torch.Tensor) -> torch.Tensor:
+    count, keys = len(keys), keys.contiguous()
+    out = keys.new_empty((count, 4), dtype=torch.int32)
+    launch(_coords, ceil_div(count, _BLOCK), keys, out, count, *_frame(box), BLOCK=_BLOCK)
+    return out
+
+
+def covering_keys(box: Box, coords: torch.Tensor, window: Window) -> torch.Tensor:
+    """The ascending keys of the cells of `box` whose window holds one of `coords`."""
+    axes = [_solved_axis(kernel, stride, step) for kernel, stride, _, step in window.axes()]
+    per_row = math.prod(axis[-1] for axis in axes)
+    origins = [low * s - p for low, (_, s, p, _) in zip(box.lows[1:], window.axes(), strict=True)]
+    marking = box.volume <= _CELLS_PER_CANDIDATE * per_row * len(coords)
+
+    def propose(rows: torch.Tensor, marks: torch.Tensor, listed: torch.Tensor) -> None:
+        count = len(rows) * per_row
+        arguments = rows, marks, listed, int(marking), count, *origins, *box.sizes[1:]
+        programs = ceil_div(count, _BLOCK)
+        launch(_propose, programs, *arguments, X=axes[0], Y=axes[1], Z=axes[2], BLOCK=_BLOCK)
+
+    coords, found = coords.contiguous(), coords.new_empty(0, dtype=torch.int64)
+    if marking:
+        marks = coords.new_zeros(box.volume, dtype=torch.int8)
+        propose(coords, marks, found)
+        return marks.nonzero()[:, 0]
+    for rows in coords.split(max(1, _CANDIDATES_PER_SORT // per_row)):
+        listed = found.new_empty(len(rows) * per_row)
+        propose(rows, coords.new_empty(0, dtype=torch.int8), listed)
+        listed = torch.cat([found, listed]) if len(found) else listed
+        found = DevicePlanOps(coords.device).distinct_keys(listed)
+    return found
+
+
+def search(sources: SiteIndex, targets: SiteIndex, window: Window) -> torch.Tensor:
+    # The interpreter's sets are planned on the host, and `as_tensor` shares their memory.
+    source_keys, target_coords = _tensor(sources.keys), _tensor(targets.coords).contiguous()
+    entries = target_coords.new_empty((len(target_coords), window.taps))
+    # Undilated z taps are consecutive keys, so one search serves them all.
+    run = window.kernel[2] if window.dilation[2] == 1 else 1
+    runs = window.taps // run
+    origins = (low + p for low, p in zip(sources.box.lows[1:], window.padding, strict=True))
+    launch(
+        _search,
+        ceil_div(len(entries) * runs, _BLOCK),
+        source_keys,
+        entries if sources.order is None else _tensor(sources.order),
+        target_coords,
+        entries if targets.order is None else _tensor(targets.order),
+        entries,
+        int(sources.order is not None),
+        int(targets.order is not None),
+        len(source_keys),
+        len(source_keys).bit_length(),
+        len(entries),
+        run,
+        runs,
+        *window.kernel[1:],
+        *window.stride,
+        *window.dilation,
+        *origins,
+        *sources.box.sizes,
+        BLOCK=_BLOCK,
+    )
+    return entries
+
+
+def transposed(entries: torch.Tensor, source_count: int) -> torch.Tensor:
+    count, taps = entries.numel(), entries.shape[1]
+    out = entries.new_full((source_count, taps), -1)
+    launch(
+        _transpose, ceil_div(count, _BLOCK), entries.contiguous(), out, count, taps, BLOCK=_BLOCK
+    )
+    return out
+
+
+def _tensor(array: object) -> torch.Tensor:
+    return array if isinstance(array, torch.Tensor) else torch.as_tensor(array, device="cpu")
+
+
+def _frame(box: Box) -> tuple[int, ...]:
+    return *box.lows[1:], *box.sizes[1:]
+
+
+def _solved_axis(size: int, stride: int, dilation: int) -> tuple[int, ...]:
+    """Constants for solving `output * stride + tap * dilation = cell`; last, its most solutions."""
+    common = math.gcd(stride, dilation)
+    period = stride // common
+    inverse = pow(dilation // common, -1, period)
+    return size, stride, dilation, common, period, inverse, ceil_div(size, period)
+
+
+@triton.jit
+def _items(BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _column(coords: tl.tensor, rows: tl.tensor, column: tl.constexpr, live: tl.tensor) -> tl.tensor:
+    return tl.load(coords + rows * 4 + column, live, 0).to(tl.int64)
+
+
+@kernel
+def _keys(
+    coords: tl.tensor,
+    out: tl.tensor,
+    count: tl.int64,
+    low_x: tl.int64,
+    low_y: tl.int64,
+    low_z: tl.int64,
+    size_x: tl.int64,
+    size_y: tl.int64,
+    size_z: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = _items(BLOCK)
+    live = rows < count
+    key = _column(coords, rows, 0, live) * size_x + _column(coords, rows, 1, live) - low_x
+    key = key * size_y + _column(coords, rows, 2, live) - low_y
+    tl.store(out + rows, key * size_z + _column(coords, rows, 3, live) - low_z, live)
+
+
+@kernel
+def _coords(
+    keys: tl.tensor,
+    out: tl.tensor,
+    count: tl.int64,
+    low_x: tl.int64,
+    low_y: tl.int64,
+    low_z: tl.int64,
+    size_x: tl.int64,
+    size_y: tl.int64,
+    size_z: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = _items(BLOCK)
+    live = rows < count
+    key = tl.load(keys + rows, live, 0)
+    line = key // size_z
+    plane = line // size_y
+    sample = plane // size_x
+    tl.store(out + rows * 4, sample.to(tl.int32), live)
+    tl.store(out + rows * 4 + 1, (plane - sample * size_x + low_x).to(tl.int32), live)
+    tl.store(out + rows * 4 + 2, (line - plane * size_y + low_y).to(tl.int32), live)
+    tl.store(out + rows * 4 + 3, (key - line * size_z + low_z).to(tl.int32), live)
+
+
+@kernel
+def _transpose(
+    entries: tl.tensor, out: tl.tensor, count: tl.int64, taps: tl.int32, BLOCK: tl.constexpr
+) -> None:
+    items = _items(BLOCK)
+    sources, targets = tl.load(entries + items, items < count, -1).to(tl.int64), items // taps
+    tl.store(out + (sources - targets) * taps + items, targets.to(tl.int32), sources >= 0)
+
+
+@triton.jit
+def _output(cell: tl.tensor, choice: tl.tensor, size: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """One of the outputs along an axis that read `cell`, or -1. Both count from the box's edge."""
+    tap = cell // AXIS[3] % AXIS[4] * AXIS[5] % AXIS[4] + choice * AXIS[4]
+    rest = cell - tap * AXIS[2]
+    output = rest // AXIS[1]
+    exists = (cell >= 0) & (rest >= 0) & (output * AXIS[1] == rest) & (tap < AXIS[0])
+    return tl.where(exists & (output < size), output, -1)
+
+
+@kernel
+def _propose(
+    coords: tl.tensor,
+    marks: tl.tensor,
+    listed: tl.tensor,
+    marking: tl.int32,
+    count: tl.int64,
+    origin_x: tl.int64,
+    origin_y: tl.int64,
+    origin_z: tl.int64,
+    size_x: tl.int64,
+    size_y: tl.int64,
+    size_z: tl.int64,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+    Z: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    items = _items(BLOCK)
+    live = items < count
+    rows = items // (X[6] * Y[6] * Z[6])
+    x = _output(_column(coords, rows, 1, live) - origin_x, items // (Y[6] * Z[6]) % X[6], size_x, X)
+    y = _output(_column(coords, rows, 2, live) - origin_y, items // Z[6] % Y[6], size_y, Y)
+    z = _output(_column(coords, rows, 3, live) - origin_z, items % Z[6], size_z, Z)
+    key = ((_column(coords, rows, 0, live) * size_x + x) * size_y + y) * size_z + z
+    exists = live & (x >= 0) & (y >= 0) & (z >= 0)
+    if marking != 0:
+        tl.store(marks + key, 1, exists)  # Writers that race all write the same.
+    else:
+        tl.store(listed + items, tl.where(exists, key, -1), live)
+
+
+@kernel
+def _search(
+    keys: tl.tensor,
+    source_order: tl.tensor,
+    coords: tl.tensor,
+    target_order: tl.tensor,
+    entries: tl.tensor,
+    has_source_order: tl.int32,
+    has_target_order: tl.int32,
+    source_count: tl.int32,
+    halvings: tl.int32,
+    target_count: tl.int32,
+    run: tl.int32,
+    runs: tl.int32,
+    kernel_y: tl.int32,
+    kernel_z: tl.int32,
+    stride_x: tl.int32,
+    stride_y: tl.int32,
+    stride_z: tl.int32,
+    dilation_x: tl.int32,
+    dilation_y: tl.int32,
+    dilation_z: tl.int32,
+    origin_x: tl.int64,
+    origin_y: tl.int64,
+    origin_z: tl.int64,
+    samples: tl.int64,
+    size_x: tl.int64,
+    size_y: tl.int64,
+    size_z: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    # A lane takes one run of one target. Targets go in key order, so searches share paths.
+    items = _items(BLOCK)
+    place = items // runs
+    tap = (items - place * runs).to(tl.int32) * run
+    live = place < target_count
+    rows = place
+    if has_target_order != 0:
+        rows = tl.load(target_order + place, live, 0).to(tl.int64)
+
+    sample, line = _column(coords, rows, 0, live), tap // kernel_z
+    x = _column(coords, rows, 1, live) * stride_x + (line // kernel_y).to(tl.int64) * dilation_x
+    y = _column(coords, rows, 2, live) * stride_y + (line % kernel_y).to(tl.int64) * dilation_y
+    z = _column(coords, rows, 3, live) * stride_z + (tap % kernel_z).to(tl.int64) * dilation_z
+    x, y, z = x - origin_x, y - origin_y, z - origin_z
+    inside = live & (sample < samples) & (x >= 0) & (x < size_x) & (y >= 0) & (y < size_y)
+    wanted = ((sample * size_x + x) * size_y + y) * size_z + z
+
+    rank = tl.zeros((BLOCK,), tl.int32)  # Grows, bit by bit, to the number of smaller keys.
+    for halving in range(halvings):
+        trial = rank + (1 << (halvings - 1 - halving))
+        probing = inside & (trial <= source_count)
+        rank = tl.where(probing & (tl.load(keys + (trial - 1), probing, 0) < wanted), trial, rank)
+
+    out = entries + rows * (run * runs) + tap
+    for step in range(run):
+        probing = inside & (rank < source_count)
+        found = probing & (tl.load(keys + rank, probing, 0) == wanted + step)
+        source = rank
+        if has_source_order != 0:
+            source = tl.load(source_order + rank, found, 0)
+        present = found & (z + step >= 0) & (z + step < size_z)
+        tl.store(out + step, tl.where(present, source, -1), live)
+        rank += found.to(tl.int32)

@@ -1,0 +1,145 @@
+"""Launching the two products: precision, weight layout, tile, and how far to split the sum."""
+
+from typing import Any
+
+import torch
+
+from sparse3d_shared._neighbours import NeighbourTable
+
+from . import matrix_kernels, narrow_kernels
+from .cards import Card, card_of
+from .launch import ceil_div, launch
+from .schedules import entries_of, pairs_of, tiles_of
+from .tiles import Tile, choose_tile
+
+# A split must sum this much to repay writing and adding its float32 copy of the result.
+_STEPS_PER_SPLIT, _TARGETS_PER_SPLIT = 16, 512
+_PARTIAL_BYTES = 64 << 20
+
+
+def gather_multiply(
+    feats: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    table: NeighbourTable,
+    mirrored: bool,
+) -> torch.Tensor:
+    groups, outs, taps, ins = weight.shape
+    count, card, feats = table.target_count, card_of(feats.device), feats.contiguous()
+    out = feats.new_empty((count, groups * outs))
+    if count == 0:
+        return out
+    bias = None if bias is None else bias.contiguous()
+    channels = {"GROUPS": groups, "IN": ins, "OUT": outs}
+    if _is_narrow(groups, ins, outs):
+        rows, columns = _narrow_block(groups * outs)
+        programs = ceil_div(count, rows) * ceil_div(groups * outs, columns)
+        operands = feats, weight.permute(2, 3, 0, 1).contiguous(), bias, out
+        arguments = *operands, entries_of(table, feats.device), count, taps, int(mirrored)
+        kernel = narrow_kernels.gather_multiply
+        launch(kernel, programs, *arguments, **channels, ROWS=rows, COLUMNS=columns)
+        return out
+
+    precision = _precision(card, feats.dtype)
+    # Half-precision tensor cores read either layout, so neither direction copies the weight.
+    # TF32 ones want input channels adjacent, and plain float32 arithmetic output channels.
+    swapped = precision == "float32" or (precision == "half" and not weight.is_contiguous())
+    weight = (weight.swapaxes(1, 3) if swapped else weight).contiguous()
+    if precision == "tf32":
+        feats, weight = _rounded_to_tf32(feats), _rounded_to_tf32(weight)
+    tile = choose_tile(card, "gather", precision, ins, outs)
+    programs = ceil_div(count, tile.rows) * groups * ceil_div(outs, tile.columns)
+    most = taps * ceil_div(ins, tile.depth) // _STEPS_PER_SPLIT
+    splits = _splits(card.processors // programs, most, out)
+    partials = _partials(splits, out)
+    launch(
+        matrix_kernels.gather_multiply,
+        programs * splits,
+        *(feats, weight, bias, out, partials),
+        *tiles_of(table, tile.rows, feats.device),
+        *(count, taps, int(mirrored), splits),
+        **channels,
+        SWAPPED=swapped,
+        **_constants(tile, precision),
+    )
+    return out if splits == 1 else out.copy_(partials.sum(0))
+
+
+def weight_gradient(
+    target_feats: torch.Tensor, source_feats: torch.Tensor, table: NeighbourTable, groups: int
+) -> torch.Tensor:
+    outs, ins, taps = target_feats.shape[1] // groups, source_feats.shape[1] // groups, table.taps
+    out = source_feats.new_empty((groups, outs, taps, ins))
+    if table.target_count == 0 or table.source_count == 0:
+        return out.zero_()
+    card, pairs = card_of(out.device), pairs_of(table, out.device)
+    feats = [target_feats.contiguous(), source_feats.contiguous()]
+    channels = {"GROUPS": groups, "IN": ins, "OUT": outs}
+    most = table.target_count // _TARGETS_PER_SPLIT
+    if _is_narrow(groups, ins, outs):
+        rows, columns = _narrow_block(groups * outs)
+        programs = taps * ins * ceil_div(groups * outs, columns)
+        splits = _splits(ceil_div(16 * card.processors, programs), most, out)
+        partials = out.new_empty((splits, *out.shape), dtype=torch.float32)
+        arguments = *feats, partials, *pairs, taps, splits
+        kernel = narrow_kernels.weight_gradient
+        launch(kernel, programs * splits, *arguments, **channels, ROWS=rows, COLUMNS=columns)
+        return out.copy_(partials.sum(0))
+
+    precision = _precision(card, out.dtype)
+    if precision == "tf32":
+        feats = [_rounded_to_tf32(each) for each in feats]
+    tile = choose_tile(card, "weight", precision, ins, outs)
+    programs = taps * groups * ceil_div(outs, tile.rows) * ceil_div(ins, tile.columns)
+    # Taps differ severalfold in their pairs. Only several rounds of programs even that out.
+    rounds = 4 if tile.rows * tile.columns > 128 * 128 else 8 if tile.rows > 64 else 16
+    splits = _splits(ceil_div(rounds * card.processors, programs), most, out)
+    partials = _partials(splits, out)
+    arguments = *feats, out, partials, *pairs, taps, splits
+    kernel = matrix_kernels.weight_gradient
+    launch(kernel, programs * splits, *arguments, **channels, **_constants(tile, precision))
+    return out if splits == 1 else out.copy_(partials.sum(0))
+
+
+def _is_narrow(groups: int, ins: int, outs: int) -> bool:
+    return groups > 1 and (min(ins, outs) == 1 or ins * outs <= 16)
+
+
+def _narrow_block(width: int) -> tuple[int, int]:
+    columns = min(128, max(16, 1 << (width - 1).bit_length()))
+    return 2048 // columns, columns
+
+
+def _precision(card: Card, dtype: torch.dtype) -> str:
+    if dtype != torch.float32:
+        return "half"
+    # From PyTorch 2.9 on, the older switch raises if the newer one has been set.
+    matmul = torch.backends.cuda.matmul
+    chosen = getattr(matmul, "fp32_precision", None)
+    allowed = matmul.allow_tf32 if chosen is None else chosen == "tf32"
+    return "tf32" if allowed and card.has_tf32 else "float32"
+
+
+def _rounded_to_tf32(values: torch.Tensor) -> torch.Tensor:
+    out, count = values.new_empty(values.shape), values.numel()
+    launch(matrix_kernels.round_to_tf32, ceil_div(count, 1024), values, out, count, BLOCK=1024)
+    return out
+
+
+def _splits(wanted: int, most: int, out: torch.Tensor) -> int:
+    return max(1, min(wanted, most, _PARTIAL_BYTES // (4 * out.numel())))
+
+
+def _partials(splits: int, out: torch.Tensor) -> torch.Tensor:
+    return out.new_empty((splits, *out.shape) if splits > 1 else (0,), dtype=torch.float32)
+
+
+def _constants(tile: Tile, precision: str) -> dict[str, Any]:
+    return {
+        "PRECISION": precision,
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "DEPTH": tile.depth,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
