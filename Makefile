@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+OLDEST_TRITON := $(VENV)/triton-3.6.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest-triton lint bench gpu
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(if $(SCAN),"$(SCAN)") $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
+
+test-oldest-triton: $(READY) $(OLDEST_TRITON)
+	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest tests/test_triton.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -19,6 +23,18 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.cpu $(if $(WORKLOADS),"$(WORKLOADS)") $(ARGS)
+
+# Uses $(PYTHON) as it is, and installs nothing. The benchmark runs even if a test fails.
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/shared$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: export PYTHONUNBUFFERED := 1
+gpu: WORKERS = $(shell $(PYTHON) -c "import os, xdist; print('-n', min(12, os.cpu_count()))" 2>/dev/null)
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
+	SPARSE3D_TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --tb=short $(WORKERS); tests=$$?; \
+	$(PYTHON) -m benchmarks.gpu $(if $(WORKLOADS),"$(WORKLOADS)") $(ARGS) && exit $$tests
+
+$(OLDEST_TRITON): | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,190 @@
+"""The `triton` backend beside spconv-triton and dense matmul, in float16."""
+
+import argparse
+import functools
+import importlib.util
+import math
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import sparse3d
+
+from .gpu_rivals import PEER, Operands, Ours, Peer
+from .measure import describe_machine, print_header, print_row, print_summary, race
+from .workloads import load_workloads, sphere_shell
+
+SHELLS = ["64:1024", "128:512", "256:256", "512:128", "1024:64"]
+STEPS = {
+    "train": ("Map, forward and backward of two layers", "1.3 (mean)"),
+    "forward": ("Forward, map cached", "1 (least)"),
+    "strided": ("Strided layer with its map", "1.5"),
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="?", type=Path, help="a folder of .npz files")
+    parser.add_argument("--channels", nargs="+", type=int, default=[32, 128], help="for those")
+    parser.add_argument("--shells", nargs="*", default=SHELLS, metavar="RESOLUTION:CHANNELS")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--size-rows", type=int, default=11_300_000, help="0 skips the size check")
+    parser.add_argument("--device", default="cuda")
+    options = parser.parse_args(arguments)
+    if options.device != "cpu" and not torch.cuda.is_available():
+        raise SystemExit("PyTorch finds no GPU.")
+
+    shells = [tuple(map(int, each.split(":"))) for each in options.shells]
+    cases = [(f"shell{size}", sphere_shell(size), channels) for size, channels in shells]
+    if options.workloads:
+        # The peer tunes itself on the first input of each width, so that is the largest.
+        recorded = sorted(load_workloads(options.workloads).items(), key=lambda w: -len(w[1]))
+        cases += [(*each, channels) for each in recorded for channels in options.channels]
+    rivals: list[type[Ours]] = [Ours]
+    print(describe_machine("torch", "triton", "spconv-triton"))
+    with tempfile.TemporaryDirectory() as cache, sparse3d.use_backend("triton"):
+        if options.device != "cpu":
+            print(torch.cuda.get_device_name(options.device))
+            rivals += [Peer] if importlib.util.find_spec(PEER) else []
+            _compile_in_parallel(rivals, {case[2] for case in cases}, options.device, cache)
+        if Peer not in rivals:
+            print("spconv-triton is not in use, so the targets against it are not measured.")
+        _compare(rivals, cases, options.device, options.rounds)
+        if options.size_rows:
+            _check_size(options.size_rows, options.device)
+
+
+def _compare(rivals: list[type[Ours]], cases: list[Any], device: str, rounds: int) -> None:
+    ratios: dict[str, list[float]] = defaultdict(list)
+    dense_rate = _dense_rate(device, rounds)
+    print(f"Dense matmul: {dense_rate / 1e12:.0f} TFLOP/s. Each pair is ours, then the peer's.")
+    columns = [title for step in STEPS for title in (f"{step} ms", "peer")]
+    print_header("Input", "C", "Voxels", *columns, "peak MiB", "peer", "% of dense")
+    for name, coords, channels in cases:
+        operands = Operands(coords, channels, device)
+        sides, cells = [rival(operands) for rival in rivals], []
+        times = {}
+        for step in STEPS:
+            runs = {side.name: getattr(side, step) for side in sides}
+            _require_agreement(f"{name}, {step}", [run() for run in runs.values()], step)
+            times[step] = timed(runs, device, rounds)
+            ours, theirs = (times[step].get(side.name) for side in (Ours, Peer))
+            cells += [each and each * 1e3 for each in (ours, theirs)]
+            ratios[step] += [theirs / ours] if ours and theirs else []
+        peaks = [_peak_mebibytes(side.train, device) for side in sides]
+        ratios["memory"] += [peaks[0] / peaks[1]] if len(peaks) == 2 else []
+        share = 2 * _pair_count(operands) * channels**2 / times["forward"][Ours.name] / dense_rate
+        ratios["dense"] += [100 * share] if name.startswith("shell") and channels >= 256 else []
+        print_row(name, channels, len(coords), *cells, *[*peaks, None][:2], 100 * share)
+
+    print_header("Measure", "Target", "Geometric mean", "Least", "Greatest")
+    for step, (title, target) in STEPS.items():
+        print_summary(f"{title}, speed over the peer's", target, ratios[step])
+    print_summary(
+        "Useful FLOP/s on shells of 256 channels and up, % of dense", "45", ratios["dense"]
+    )
+    print_summary("Peak memory over the peer's", "1 (greatest)", ratios["memory"])
+
+
+def timed(runs: Mapping[str, Callable[[], Any]], device: str, rounds: int) -> dict[str, float]:
+    """Median seconds per call, host time included, over bursts of about 30 ms."""
+
+    def burst(run: Callable[[], Any], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start
+
+    if device == "cpu":  # The interpreter only shows that the script runs.
+        return {name: burst(run, 1) for name, run in runs.items()}
+    slowest = max(min(burst(run, 1) for _ in range(3)) for run in runs.values())
+    calls = math.ceil(0.03 / slowest)
+    bursts = {name: functools.partial(burst, run, calls) for name, run in runs.items()}
+    return {name: seconds / calls for name, seconds in race(bursts, rounds).items()}
+
+
+def _require_agreement(case: str, results: list[tuple[torch.Tensor, ...]], step: str) -> None:
+    for ours, theirs in zip(results[0], results[-1], strict=True):
+        ours, theirs = ours.float(), theirs.float()
+        if step == "strided":  # The peer promises no order of rows.
+            ours, theirs = (each.norm(dim=1).sort().values for each in (ours, theirs))
+        if ours.shape != theirs.shape or not (ours - theirs).norm() <= 5e-3 * theirs.norm():
+            raise SystemExit(f"{case}: the results are not finite, or differ from the peer's.")
+
+
+def _dense_rate(device: str, rounds: int) -> float:
+    size = 64 if device == "cpu" else 8192
+    matrix = torch.randn(size, size, dtype=torch.float16, device=device)
+    return 2 * size**3 / timed({"dense": lambda: matrix @ matrix}, device, rounds)["dense"]
+
+
+def _pair_count(operands: Operands) -> int:
+    ones = operands.feats.new_ones(len(operands.feats), 1)
+    x = sparse3d.SparseTensor(ones, operands.coords)
+    return int(sparse3d.sparse_conv3d(x, ones.new_ones(1, 3, 3, 3, 1)).feats.long().sum())
+
+
+def _peak_mebibytes(run: Callable[[], Any], device: str) -> float:
+    """What a step allocates beyond its operands."""
+    if device == "cpu":
+        return math.nan
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    run()
+    return (torch.cuda.max_memory_allocated(device) - before) / 2**20
+
+
+def _compile_in_parallel(
+    rivals: list[type[Ours]], widths: set[int], device: str, cache: str
+) -> None:
+    """The peer compiles some sixty kernels per width to tune itself, too many for one core."""
+    os.environ["TRITON_CACHE_DIR"] = cache
+    jobs = [(rival, width, device) for rival in rivals[::-1] for width in widths]
+    workers = min(len(jobs), os.cpu_count() or 1)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_warm_up, *zip(*jobs, strict=True)))
+    # Those timings were taken on a crowded card. The peer tunes again, alone, on the real input.
+    for choice in Path(cache).rglob("*.autotune.json"):
+        choice.unlink()
+
+
+def _warm_up(rival: type[Ours], channels: int, device: str) -> None:
+    side = rival(Operands(sphere_shell(32), channels, device))
+    for step in STEPS:
+        getattr(side, step)()
+
+
+@torch.no_grad()
+def _check_size(rows: int, device: str, channels: int = 192) -> None:
+    """A line of voxels whose features, at the default size, pass 2^31 elements."""
+    if device != "cpu":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info(device)[0] < 12 * rows * channels:
+            print("\nThe card has too little memory for the size check.")
+            return
+    coords = np.zeros((rows, 4), np.int32)
+    coords[:, 3] = np.arange(rows)
+    feats = torch.empty(rows, channels, dtype=torch.float16, device=device).random_(-8, 9)
+    weight = torch.eye(channels).to(feats)[:, None, None, None].expand(-1, 1, 1, 3, -1)
+    x = sparse3d.SparseTensor(feats, torch.from_numpy(coords).to(device))
+    excess = sparse3d.sparse_conv3d(x, weight).feats.sub_(feats)
+    excess[1:] -= feats[:-1]
+    excess[:-1] -= feats[1:]
+    if excess.any():
+        raise SystemExit(f"{rows:,} voxels of {channels} channels came out wrong.")
+    print(f"\n{rows:,} voxels of {channels} channels: right to the last row.")
+
+
+if __name__ == "__main__":
+    main()
