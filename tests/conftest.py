@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from frontends import FRONT_ENDS, INSTALLED
+from frontends import DEVICE, FRONT_ENDS, INSTALLED, INTERPRETED, ON_GPU
 from sparse3d_shared import use_backend
 
 settings.register_profile(
@@ -14,11 +14,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Without a GPU, test_triton.py runs the kernels' tests in a process with Triton's interpreter.
+collect_ignore = [] if ON_GPU else ["test_gpu.py"]
+collect_ignore += [] if ON_GPU or INTERPRETED else ["test_triton_kernels.py"]
+if INTERPRETED:
+    from interpreting import imitate_a_gpu
+
+    imitate_a_gpu()
+
 
 def front_end(name):
     if name not in INSTALLED:
         pytest.skip(f"{name} is not installed")
-    return FRONT_ENDS[name]()
+    return FRONT_ENDS[name](DEVICE) if name == "torch" else FRONT_ENDS[name]()
 
 
 @pytest.fixture(params=list(FRONT_ENDS))
@@ -32,8 +40,28 @@ def both():
     return front_end("torch"), front_end("mlx")
 
 
-@pytest.fixture(params=["portable", "cpu"])
+@pytest.fixture
+def device():
+    """The device under test, for tests that make PyTorch tensors themselves."""
+    return DEVICE
+
+
+@pytest.fixture
+def allow_tf32():
+    """A function that turns PyTorch's switch on for the rest of the test."""
+    torch = front_end("torch").xp
+    yield lambda: torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture(params=["portable", "fast" if ON_GPU or INTERPRETED else "cpu"])
 def backend(request):
-    """Each backend, forced."""
-    with use_backend(request.param):
-        yield request.param
+    """Each backend, forced. The fast one is `triton` for a test of PyTorch on `DEVICE`."""
+    name, asked = request.param, request.fixturenames
+    if name == "fast":
+        on_device = request.getfixturevalue("fe").name == "torch" if "fe" in asked else False
+        name = "triton" if on_device or "device" in asked else "cpu"
+        if "both" in asked:
+            name = "auto"  # No one name suits a GPU tensor and MLX.
+    with use_backend(name):
+        yield name

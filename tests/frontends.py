@@ -2,8 +2,14 @@
 
 import importlib
 import importlib.util
+import os
 
 import numpy as np
+
+# Where the PyTorch front end's tensors live, and whether Triton's kernels run there.
+DEVICE = os.environ.get("SPARSE3D_TEST_DEVICE") or "cpu"
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+ON_GPU = DEVICE.startswith("cuda")
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-6, "float64": 1e-14}
 
@@ -31,18 +37,37 @@ class FrontEnd:
         return self.load(layer, state if bias is None else state | {"bias": np.float32([bias])})
 
 
+class PlacedLayer:
+    """Stands for a module class, and puts its instances on a device."""
+
+    def __init__(self, kind, device):
+        self.__wrapped__, self.device = kind, device
+
+    def __call__(self, *args, **kwargs):
+        return self.__wrapped__(*args, **kwargs).to(self.device)
+
+    def __getattr__(self, name):
+        return getattr(self.__wrapped__, name)
+
+    def __instancecheck__(self, instance):
+        return isinstance(instance, self.__wrapped__)
+
+
 class Torch(FrontEnd):
     name = "torch"
 
-    def __init__(self):
+    def __init__(self, device="cpu"):
+        self.device = device
         self.xp = importlib.import_module("torch")
         self.api = importlib.import_module("sparse3d")
 
     def __getattr__(self, name):
-        return getattr(self.api, name)
+        value = getattr(self.api, name)
+        is_layer = isinstance(value, type) and issubclass(value, self.xp.nn.Module)
+        return PlacedLayer(value, self.device) if is_layer and self.device != "cpu" else value
 
     def array(self, values, dtype=None):
-        tensor = self.xp.from_numpy(np.array(values))
+        tensor = self.xp.from_numpy(np.array(values)).to(self.device)
         return tensor if dtype is None else tensor.to(getattr(self.xp, dtype))
 
     def numpy(self, array):

@@ -6,7 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from frontends import DEVICE, ON_GPU
 from oracle import brute_force_table, random_sites
+from sparse3d._backends import triton
 from sparse3d._framework import DevicePlanOps
 from sparse3d_shared._cpu import load_kernels
 from sparse3d_shared._cpu.teams import Team
@@ -22,12 +24,18 @@ def numba_search(sources, targets, window):
     return load_kernels().search(Team(lambda: 3), sources, targets, window)
 
 
+def triton_search(sources, targets, window):
+    return triton.load(torch.ones(1, device=DEVICE)).search(sources, targets, window)
+
+
 # The device planner runs the code that a GPU would, on CPU tensors.
 PLANNERS = [
     (HOST, search_sorted),
     (HOST, numba_search),
     (DevicePlanOps(torch.device("cpu")), search_sorted),
 ]
+if ON_GPU:
+    PLANNERS += [(DevicePlanOps(torch.device(DEVICE)), f) for f in (search_sorted, triton_search)]
 FAR = st.sampled_from([0, 2**31 - 20, -(2**31) + 20])
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import sparse3d
+from frontends import FRONT_ENDS, INSTALLED
 from oracle import line, random_sites
 from processes import ROOT, run_python
 from sparse3d_shared._cpu.teams import OpenMPTeam
@@ -23,6 +24,12 @@ def work():
     return float(fe.numpy(fe.sparse_conv3d(block, weight).feats).max())
 x = fe.sparse([1, 2, 4], [[0, n, 0, 0] for n in range(3)])
 """
+
+
+@pytest.fixture(params=INSTALLED)
+def fe(request):
+    """Each front end on the CPU, whichever device the other tests use."""
+    return FRONT_ENDS[request.param]()
 
 
 def script(fe, rest):

@@ -15,14 +15,14 @@ from sparse3d._bridge import from_numpy, to_numpy
 
 
 @pytest.fixture
-def x():
-    feats = torch.tensor([[1.0], [2], [4]], requires_grad=True)
-    return sparse3d.SparseTensor(feats, torch.from_numpy(line(0, 1, 2)))
+def x(device):
+    feats = torch.tensor([[1.0], [2], [4]], device=device, requires_grad=True)
+    return sparse3d.SparseTensor(feats, torch.from_numpy(line(0, 1, 2)).to(device))
 
 
 @pytest.fixture
-def layer():
-    layer = sparse3d.SparseConv3d(1, 1, 3, bias=False)
+def layer(device):
+    layer = sparse3d.SparseConv3d(1, 1, 3, bias=False).to(device)
     nn.init.ones_(layer.weight)
     return layer
 
@@ -32,16 +32,18 @@ def values(x):
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [((3, 1, 3), 1), ((2, 2, 1), 1), ((3, 2, 1), 2)])
-def test_first_and_second_derivatives(backend, kernel, stride):
+def test_first_and_second_derivatives(backend, device, kernel, stride):
     torch.manual_seed(0)
-    coords = torch.from_numpy(random_sites(np.random.default_rng(0), 12, (3, 2, 3)))
+    coords = torch.from_numpy(random_sites(np.random.default_rng(0), 12, (3, 2, 3))).to(device)
 
     def down_and_up(feats, down, bias, up):
         y = sparse3d.sparse_conv3d(sparse3d.SparseTensor(feats, coords), down, bias, stride)
         return sparse3d.sparse_inverse_conv3d(y, up, None, stride).feats
 
     shapes = [(12, 2), (3, *kernel, 2), (3,), (3, *kernel, 1)]
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    inputs = [
+        torch.randn(shape, dtype=torch.float64).to(device).requires_grad_() for shape in shapes
+    ]
     assert torch.autograd.gradcheck(down_and_up, inputs)
     assert torch.autograd.gradgradcheck(down_and_up, inputs, fast_mode=True)
 
@@ -49,7 +51,7 @@ def test_first_and_second_derivatives(backend, kernel, stride):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(backend, x, layer, dtype, training):
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(x.device.type, dtype):
         y = layer.train(training)(x)
         y.feats.sum().backward()
         assert layer.double()(x.double()).dtype == torch.float64
@@ -65,7 +67,7 @@ def test_checkpointing(backend, x, reentrant):
         sparse3d.SparseConv3d(1, 4, 3, 2),
         sparse3d.SparseSiLU(),
         sparse3d.SparseInverseConv3d(4, 2, 3, 2),
-    )
+    ).to(x.device)
     leaves = [x.feats, *network.parameters()]
     expected = torch.autograd.grad(network(x).feats.sum(), leaves)
     if reentrant:
@@ -86,29 +88,30 @@ def test_caches_made_in_inference_mode_serve_training(backend, x, layer):
 def test_edits_that_no_version_counter_sees(backend, x, layer):
     layer(x)
     layer.weight.data.mul_(2)
-    x.coords.numpy()[2, 1] = 9
+    # On a GPU, comparing contents would make every layer wait, so only counted edits are seen.
+    (x.coords.numpy() if x.coords.is_cpu else x.coords)[2, 1] = 9
     assert values(layer(x)) == [6, 6, 8]
 
 
-def test_a_large_output_can_be_edited_in_place(backend):
-    x = sparse3d.SparseTensor.full((0, 0, 0, 31, 31, 31), (1, 1), 1.0)
-    weight = torch.ones(40, 1, 1, 1, 1, requires_grad=True)
+def test_a_large_output_can_be_edited_in_place(backend, device):
+    x = sparse3d.SparseTensor.full((0, 0, 0, 31, 31, 31), (1, 1), 1.0).to(device)
+    weight = torch.ones(40, 1, 1, 1, 1, device=device, requires_grad=True)
     sparse3d.SparseReLU(inplace=True)(sparse3d.sparse_conv3d(x, weight)).feats.sum().backward()
     assert weight.grad.unique().tolist() == [32**3]
 
 
 def test_a_layer_left_behind_names_both_devices(x, layer):
     for module in (layer, sparse3d.SparseLinear(1, 1)):
-        with pytest.raises(ValueError, match="weight is on meta but feats is on cpu"):
+        with pytest.raises(ValueError, match=f"weight is on meta but feats is on {x.device}"):
             module.to("meta")(x)
-    with pytest.raises(ValueError, match="meta.*cpu"):
+    with pytest.raises(ValueError, match=f"meta.*{x.device}"):
         sparse3d.SparseTensor(x.feats.to("meta"), x.coords)
 
 
 def test_moving_with_a_warm_cache(backend, x, layer):
     layer(x)
-    moved = x.to("cpu", torch.float64, non_blocking=True, copy=True)
-    assert (moved.coords.dtype, values(layer.double()(moved.cpu()))) == (torch.int32, [3, 7, 6])
+    moved = x.to(x.device, torch.float64, non_blocking=True, copy=True)
+    assert (moved.coords.dtype, values(layer.double()(moved))) == (torch.int32, [3, 7, 6])
     assert moved.coords.data_ptr() != x.coords.data_ptr()
 
 
@@ -143,6 +146,6 @@ def test_a_later_format_is_refused(x):
 
 
 def test_sync_batch_norm_conversion(x):
-    norm = nn.SyncBatchNorm.convert_sync_batchnorm(sparse3d.SparseBatchNorm(1))
+    norm = nn.SyncBatchNorm.convert_sync_batchnorm(sparse3d.SparseBatchNorm(1)).to(x.device)
     assert isinstance(norm.bn, nn.SyncBatchNorm)
     assert values(norm.eval()(x)) == pytest.approx([1, 2, 4], 1e-4)

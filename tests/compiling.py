@@ -1,0 +1,151 @@
+"""Compiling the Triton kernels for a card that is not there, through the real launchers.
+
+It replaces Triton's driver, so it belongs in a process of its own.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from sparse3d._backends.triton import matrix_kernels, narrow_kernels, planning, products, schedules
+from sparse3d._backends.triton.cards import Card
+from sparse3d_shared._neighbours import NeighbourTable
+from sparse3d_shared._plan_ops import HOST
+from sparse3d_shared._sites import SiteSet
+from sparse3d_shared._window import Window
+
+FULL_SWEEP = os.environ.get("SPARSE3D_TEST_ALL_TILES") == "1"
+
+# Triton's target, the bytes of shared memory that one program may have, and the matrix instruction.
+TARGETS = {
+    "sm_80": (("cuda", 80, 32), 163 * 1024, "mma.sync"),
+    "sm_90": (("cuda", 90, 32), 227 * 1024, "wgmma.mma_async"),
+    "sm_120": (("cuda", 120, 32), 99 * 1024, "mma.sync"),
+    "gfx942": (("hip", "gfx942", 64), 64 * 1024, "v_mfma"),
+    "gfx1100": (("hip", "gfx1100", 32), 64 * 1024, "v_wmma"),
+}
+
+
+class AbsentCard:
+    """While it is the latest one made, a launch compiles its kernel and runs nothing."""
+
+    def __init__(self, architecture):
+        target, self.shared_memory, self.matrix_instruction = TARGETS[architecture]
+        self.card, self.compiled = Card(architecture, 100), []
+        driver = SimpleNamespace(
+            get_current_target=lambda: GPUTarget(*target),
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda device: 0,
+        )
+        triton.runtime.driver.set_active(driver)
+        products.card_of = lambda device: self.card
+
+        def compile_only(kernel, grid):
+            return lambda *args, **kwargs: self.compiled.append(
+                kernel.warmup(*args, grid=grid, **kwargs)
+            )
+
+        JITFunction.__getitem__ = compile_only
+
+    def plan(self, rows=3):
+        coords = np.zeros((rows, 4), np.int32)
+        coords[:, 1] = np.arange(rows)[:: -1 if rows % 2 else 1] * rows
+        index, window = SiteSet(HOST, coords).index, Window.strided(3, 2, 1)
+        planning.transposed(planning.search(index, index, window), rows)
+        planning.coords(index.box, planning.keys(index.box, torch.from_numpy(coords)))
+        planning.covering_keys(index.box, torch.from_numpy(coords), window)
+
+    def forward(self, dtype, ins, outs, groups=1, rows=3):
+        weight = torch.empty(groups, outs, 27, ins, dtype=dtype)
+        feats, bias = weight.new_empty(rows, groups * ins), weight.new_empty(groups * outs)
+        products.gather_multiply(feats, weight, bias, _table(rows), False)
+        return self.compiled[-1]
+
+    def input_gradient(self, dtype, ins, outs, groups=1, rows=3):
+        weight = torch.empty(groups, outs, 27, ins, dtype=dtype).swapaxes(1, 3)
+        grad = weight.new_empty(rows, groups * outs)
+        products.gather_multiply(grad, weight, None, _table(rows), True)
+        return self.compiled[-1]
+
+    def weight_gradient(self, dtype, ins, outs, groups=1, rows=3):
+        grad, feats = (torch.empty(rows, groups * each, dtype=dtype) for each in (outs, ins))
+        products.weight_gradient(grad, feats, _table(rows), groups)
+        return self.compiled[-1]
+
+
+def check_target(architecture):
+    """Compile every kernel, and hold the matrix products to what makes them fast and launchable."""
+    absent = AbsentCard(architecture)
+    absent.plan()
+    # The widest half-precision tile has the most shared memory; the full sweep takes them all.
+    cases = [(torch.float16, 256)]
+    if FULL_SWEEP:
+        cases += [(torch.float16, width) for width in (3, 16, 32, 64, 100, 128)]
+        cases += [(torch.bfloat16, 256)]
+    for dtype, width in cases:
+        for product in (absent.forward, absent.input_gradient, absent.weight_gradient):
+            kernel, case = product(dtype, width, width), (product.__name__, dtype, width)
+            # Hopper's own instruction needs 64 rows, which narrow weight gradients lack.
+            is_small = architecture == "sm_90" and kernel.name == "weight_gradient" and width < 64
+            assert ("mma.sync" if is_small else absent.matrix_instruction) in assembly(kernel), case
+            if absent.card.is_nvidia and width % 8 == 0:
+                assert spilled_bytes(kernel) == 0, case
+                buffers = re.findall(r"local_alloc.*memdesc<\d+x\d+x\d+xb?f16", kernel.asm["ttgir"])
+                assert len(buffers) == 2, f"{case} does not prefetch both operands"
+
+    for precision in ("highest", "high") if FULL_SWEEP else ("highest",):
+        torch.set_float32_matmul_precision(precision)
+        for product in (absent.forward, absent.weight_gradient):
+            kernel = product(torch.float32, 256, 256)
+            is_tf32 = precision == "high" and absent.card.has_tf32
+            assert bool(re.search(r"\.tf32|_xf32", assembly(kernel))) == is_tf32
+            # True float32 adds whole products, each of which starts from zero.
+            assert is_tf32 or re.search(r"tt\.dot %\w+, %\w+, %cst", kernel.asm["ttir"])
+    products._rounded_to_tf32(torch.empty(1))
+    for product in (absent.forward, absent.weight_gradient):
+        product(torch.bfloat16, 1, 1, groups=64)
+
+    for kernel in absent.compiled:
+        assert kernel.metadata.shared <= absent.shared_memory, kernel.name
+        assert "atomic" not in kernel.asm["ttir"], kernel.name
+    defined = {
+        each.fn
+        for module in (planning, schedules, matrix_kernels, narrow_kernels)
+        for each in vars(module).values()
+        if isinstance(each, JITFunction) and each.do_not_specialize
+    }
+    assert defined == {kernel.src.fn.fn for kernel in absent.compiled}
+
+    before = {kernel.hash for kernel in absent.compiled}
+    for rows in (1, 16, 4097, 20_000):
+        absent.plan(rows)
+        for product in (absent.forward, absent.input_gradient, absent.weight_gradient):
+            product(torch.float16, 256, 256, rows=rows)
+    assert {kernel.hash for kernel in absent.compiled} == before, "a voxel count recompiled"
+
+
+def _table(rows):
+    return NeighbourTable(HOST, np.empty((rows, 27), np.int32), rows)
+
+
+def assembly(kernel):
+    return kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+
+
+def spilled_bytes(kernel):
+    """How much of each thread's registers overflows into memory."""
+    if "cubin" not in kernel.asm:
+        return int(re.search(r"ScratchSize: (\d+)", assembly(kernel))[1])
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
