@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from adapting import assert_same_state, by_coordinate, container, function
 from benchmarks.networks import ADAPTER
 from processes import ROOT
+from sparse3d.convert import load_foreign_weights
 from spconv_cases import case_input, real_results
 
 GOLDEN = ROOT / "tests" / "golden"
@@ -217,3 +218,9 @@ def test_bad_arguments(fe, load):
         load(layer, {"w": "text"}, "spconv1", rename={"w": "weight"})
     with pytest.raises(ValueError, match=r"spconv1 stores this layer as \(3, 3, 3, 1, 2\)"):
         load(layer, {"weight": np.ones((2, 3, 3, 3, 1), "f")}, "spconv1")
+
+
+def test_the_spconv_adapter_is_no_target():
+    state = {"weight": torch.ones(3, 3, 3, 3, 3)}
+    with pytest.raises(ValueError, match="keeps spconv's own layout"):
+        load_foreign_weights(ADAPTER.SubMConv3d(3, 3, 3, bias=False), state, "spconv1")
