@@ -31,7 +31,8 @@ def plan_steps(entries: np.ndarray, most_taps: int) -> Iterator[Step]:
     while len(waiting):
         useful = np.cumsum(counts[waiting[:most_taps]])
         padded = useful[0] * np.arange(1, len(useful) + 1)
-        taps, waiting = np.split(waiting, [np.count_nonzero(padded <= _MOST_PADDING * useful)])
+        taken = np.count_nonzero(padded <= _MOST_PADDING * useful)
+        taps, waiting = waiting[:taken], waiting[taken:]
         length = max(counts[taps[0]], counts[taps[-1]] + 1)
         sources = np.zeros((len(taps), length), np.int32)
         slots = np.full((len(taps), len(entries)), sources.size - 1, np.int32)
