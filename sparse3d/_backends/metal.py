@@ -28,21 +28,23 @@ _POSITIONS = {
 }
 
 
-class _Queue:
-    """PyTorch adds launches to one GPU command until it waits, and macOS kills a long command."""
-
+class _Gpu:
     def __init__(self) -> None:
         self._work = 0
+
+    def contiguous(self, array: torch.Tensor) -> torch.Tensor:
+        return array.contiguous()
 
     def dispatch(
         self, launch: Launch, inputs: Sequence[torch.Tensor], dtype: torch.dtype
     ) -> torch.Tensor:
+        # PyTorch adds launches to one GPU command until it waits, and macOS kills a long command.
         self._work += launch.work
         if self._work > 4 * LAUNCH_WORK:
             torch.mps.synchronize()
             self._work = launch.work
         out = inputs[0].new_empty(launch.out_shape, dtype=dtype)
-        buffers = [*(tensor.contiguous() for tensor in inputs), out]
+        buffers = [*inputs, out]
         function = _compiled(launch.kernel, tuple(buffer.dtype for buffer in buffers))
         function(*buffers, threads=list(launch.grid), group_size=[THREADS, 1, 1])
         return out
@@ -69,7 +71,7 @@ def _compiled(kernel: Kernel, dtypes: tuple[torch.dtype, ...]) -> Any:
 
 
 _libraries: list[Any] = []  # A library owns the pipelines of its functions.
-_METAL = MetalBackend(TORCH, PORTABLE, _Queue().dispatch)
+_METAL = MetalBackend(TORCH, PORTABLE, _Gpu())
 
 
 def _is_on_gpu(feats: torch.Tensor) -> bool:

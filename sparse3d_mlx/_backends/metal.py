@@ -14,17 +14,21 @@ from .._framework import MLX
 from .portable import PORTABLE
 
 
-def _dispatch(launch: Launch, inputs: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
-    element_type = inputs[0].dtype
-    (out,) = _built(launch.kernel, str(element_type).rpartition(".")[2])(
-        inputs=[_in_device_memory(array) for array in inputs],
-        template=[("T", element_type), ("STRIPS", launch.kernel.strips)],
-        grid=launch.grid,
-        threadgroup=(THREADS, 1, 1),
-        output_shapes=[launch.out_shape],
-        output_dtypes=[dtype],
-    )
-    return out
+class _Gpu:
+    def contiguous(self, array: mx.array) -> mx.array:
+        return mx.contiguous(array)
+
+    def dispatch(self, launch: Launch, inputs: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
+        element_type = inputs[0].dtype
+        (out,) = _built(launch.kernel, str(element_type).rpartition(".")[2])(
+            inputs=[_in_device_memory(array) for array in inputs],
+            template=[("T", element_type), ("STRIPS", launch.kernel.strips)],
+            grid=launch.grid,
+            threadgroup=(THREADS, 1, 1),
+            output_shapes=[launch.out_shape],
+            output_dtypes=[dtype],
+        )
+        return out
 
 
 def _in_device_memory(array: mx.array) -> mx.array:
@@ -43,7 +47,7 @@ def _built(kernel: Kernel, element_type: str) -> Any:
     )
 
 
-_METAL = MetalBackend(MLX, PORTABLE, _dispatch)
+_METAL = MetalBackend(MLX, PORTABLE, _Gpu())
 
 
 def _is_on_gpu() -> bool:

@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,8 +17,15 @@ from .._neighbours import NeighbourTable
 from .._window import Window
 from .kernels import STRIP_COUNTS, Launch, Problem
 
-# Runs a launch on the kernel's inputs, and returns a new output of the given dtype.
-Dispatch = Callable[[Launch, Sequence[Array], Any], Array]
+
+class Gpu(Protocol):
+    """A front end's way to the GPU."""
+
+    def contiguous(self, array: Array) -> Array:
+        """`array` as a kernel can read it. Called once for all the launches of a product."""
+
+    def dispatch(self, launch: Launch, inputs: Sequence[Array], dtype: Any) -> Array:
+        """The launch's output, a new array of `dtype`."""
 
 
 class MetalBackend:
@@ -27,10 +34,9 @@ class MetalBackend:
     name = "metal"
 
     def __init__(
-        self, framework: Framework, portable: Backend, dispatch: Dispatch, strips: int | None = None
+        self, framework: Framework, portable: Backend, gpu: Gpu, strips: int | None = None
     ) -> None:
-        self._framework, self._portable, self._dispatch = framework, portable, dispatch
-        self._strips = strips
+        self._framework, self._portable, self._gpu, self._strips = framework, portable, gpu, strips
 
     def checked(self, like: Array) -> "MetalBackend":
         """This backend, once every kernel that it could launch has worked in this dtype."""
@@ -40,8 +46,7 @@ class MetalBackend:
 
     @functools.cached_property
     def _variants(self) -> list["MetalBackend"]:
-        parts = self._framework, self._portable, self._dispatch
-        return [MetalBackend(*parts, strips) for strips in STRIP_COUNTS]
+        return [MetalBackend(self._framework, self._portable, self._gpu, n) for n in STRIP_COUNTS]
 
     def search(self, sources: SiteIndex, targets: SiteIndex, window: Window) -> np.ndarray:
         if self._strips is None:
@@ -58,7 +63,8 @@ class MetalBackend:
         framework, width = self._framework, groups * group_out
         _check_shapes((feats, (table.source_count, groups * group_in)), (bias, (width,)))
         packed = weight.swapaxes(0, 2).swapaxes(1, 3).reshape((-1,))  # (K, C_in / G, C_out).
-        operands = feats, packed, framework.zeros((width,), feats) if bias is None else bias
+        bias = framework.zeros((width,), feats) if bias is None else bias
+        operands = [self._gpu.contiguous(array) for array in (feats, packed, bias)]
         launches = list(problem.gather_launches(self._strips_for(problem, "gather"), mirrored))
         if len(launches) == 1:
             return self._run(launches[0], operands, table, feats.dtype)
@@ -78,7 +84,8 @@ class MetalBackend:
             (target_feats, (table.target_count, groups * group_out)),
             (source_feats, (table.source_count, groups * group_in)),
         )
-        framework, operands = self._framework, (target_feats, source_feats)
+        framework = self._framework
+        operands = [self._gpu.contiguous(array) for array in (target_feats, source_feats)]
         total: Array = 0.0
         for launch in problem.gradient_launches(self._strips_for(problem, "gradient")):
             partial = self._run(launch, operands, table, framework.xp.float32)
@@ -102,7 +109,7 @@ class MetalBackend:
             )
 
         tables = uploaded("entries", table.entries), uploaded(launch.sizes, launch.sizes)
-        return self._dispatch(launch, [*operands, *tables], dtype)
+        return self._gpu.dispatch(launch, [*operands, *tables], dtype)
 
 
 def _check_shapes(*operands: tuple[Array | None, tuple[int, ...]]) -> None:
