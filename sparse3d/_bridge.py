@@ -11,9 +11,25 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
             "A tensor that requires grad cannot cross to NumPy, which would cut its gradient. "
             "Detach it, or cross inside a torch.autograd.Function."
         )
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(np.uint16)
-    return tensor.numpy(force=True)
+    tensor = tensor.detach().cpu().resolve_neg()
+    name = "uint16" if tensor.dtype == torch.bfloat16 else str(tensor.dtype).removeprefix("torch.")
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, name)
+    return np.asarray(_Memory(tensor, np.dtype(name)))
+
+
+class _Memory:
+    """Unlike `Tensor.numpy`, this leaves the storage resizable, which FSDP needs of a weight."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: np.dtype) -> None:
+        self._owner = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
+            "typestr": dtype.str,
+        }
 
 
 def from_numpy(array: np.ndarray, device: torch.device) -> torch.Tensor:

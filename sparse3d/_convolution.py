@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparse3d_shared._checks import checked_triple
 from sparse3d_shared._convolution import (
     ConvPlan,
     ConvSettings,
@@ -16,8 +17,11 @@ from sparse3d_shared._convolution import (
     plan_transposed,
 )
 from sparse3d_shared._neighbours import Search
+from sparse3d_shared._tracing import untraced
+from sparse3d_shared._window import UNIT
 
 from ._backends import backend_for
+from ._operators import submanifold_product
 from ._products import gather_multiply, is_autocasting
 from ._tensors import SparseTensor
 
@@ -38,6 +42,8 @@ def sparse_conv3d(
     onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
     """`SparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
+    if _fits_in_graph(stride, site_rule) and padding is None and onto is None:
+        return _convolve_in_graph(x, weight, bias, groups, False, dilation)
 
     def plan(search: Search) -> ConvPlan:
         geometry = weight.shape[1:4], stride, dilation, padding, indice_key
@@ -58,6 +64,8 @@ def sparse_inverse_conv3d(
     site_rule: str = "covering",
 ) -> SparseTensor:
     """`SparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
+    if _fits_in_graph(stride, site_rule) and indice_key is None:
+        return _convolve_in_graph(x, weight, bias, groups, True, dilation)
 
     def plan(search: Search) -> ConvPlan:
         return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search, site_rule)
@@ -92,6 +100,7 @@ def backend_name(x: SparseTensor) -> str:
     return backend_for(x.feats).name
 
 
+@untraced
 def _convolve(
     x: SparseTensor,
     weight: torch.Tensor,
@@ -100,15 +109,43 @@ def _convolve(
     inverse: bool,
     make_plan: Callable[[Search], ConvPlan],
 ) -> SparseTensor:
+    feats, weight, bias = _operands(x, weight, bias, groups, inverse)
+    # Maps for the meta device are planned on the host, for a later pass there.
+    backend = backend_for(torch.empty(0, device="cpu") if feats.is_meta else feats)
+    plan = make_plan(backend.search)
+    return plan.output(x, gather_multiply(feats, weight, bias, plan.neighbours, backend))
+
+
+def _fits_in_graph(stride: Size, site_rule: str) -> bool:
+    is_tracing = torch.compiler.is_compiling()
+    return is_tracing and site_rule == "covering" and checked_triple("stride", stride) == UNIT
+
+
+def _convolve_in_graph(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    groups: int,
+    inverse: bool,
+    dilation: Size,
+) -> SparseTensor:
+    operands = _operands(x, weight, bias, groups, inverse)
+    window = list(weight.shape[1:4]), list(checked_triple("dilation", dilation))
+    return x._with_feats(
+        submanifold_product(*operands, x._geometry.traced_coords, *window, inverse)
+    )
+
+
+def _operands(
+    x: SparseTensor, weight: torch.Tensor, bias: torch.Tensor | None, groups: int, inverse: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The checked features, grouped weight and bias, in the dtype that autocast asks for."""
     SparseTensor._check_instance("x", x)
     feats = x.feats
     if is_autocasting(feats.device):
         dtype = torch.get_autocast_dtype(feats.device.type)
         feats, weight, bias = (_autocast(operand, dtype) for operand in (feats, weight, bias))
-    weight = grouped_weight(x, feats, weight, bias, groups, inverse)
-    backend = backend_for(feats)
-    plan = make_plan(backend.search)
-    return plan.output(x, gather_multiply(feats, weight, bias, plan.neighbours, backend))
+    return feats, grouped_weight(x, feats, weight, bias, groups, inverse), bias
 
 
 def _autocast(operand: Any, dtype: torch.dtype) -> Any:

@@ -10,7 +10,7 @@ from sparse3d_shared._tracing import set_tracer
 from sparse3d_shared._varlen import VarLenBase
 
 from ._framework import TORCH
-from ._pytree import register_pytree
+from ._pytree import Structure, pose_as_dataclass, register_pytree
 from ._tracing import TorchTracer
 from ._transport import register_transport
 
@@ -95,6 +95,10 @@ class SparseTensor(SparseBase, VarLenTensor):
     __module__ = "sparse3d"
 
     @property
+    def _structure(self) -> Structure:
+        return Structure(self)
+
+    @property
     def spatial_shape(self) -> torch.Size:
         """The declared extent, else the largest coordinate + 1."""
         return torch.Size(super().spatial_shape)
@@ -135,6 +139,8 @@ def sparse_unbind(input: Sparse, dim: int) -> list[Sparse]:
 
 
 register_pytree(VarLenTensor)
+pose_as_dataclass(VarLenTensor, "feats", "layout")
+pose_as_dataclass(SparseTensor, "feats", "_structure")
 set_tracer(TorchTracer())
 # Their stored form is plain values and tensors, so `torch.load` can open it with `weights_only`.
 torch.serialization.add_safe_globals([VarLenTensor, SparseTensor])

@@ -51,14 +51,14 @@ class TorchTracer(Tracer):
 def sites_of(coords: torch.Tensor) -> SiteSet:
     """The site set of a sparse tensor with these coords, else of a recent call, else a new one."""
     geometry, storage = _geometries.get(id(coords)), coords.untyped_storage()
-    sites: SiteSet | None
-    if geometry is not None and geometry.traced_coords is coords:
+    if geometry is not None and geometry.traced_coords is not coords:
+        geometry = None
+    sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
+    if geometry is not None and geometry.has_sites:
         sites = geometry.sites()
-    else:
-        # By content: a compiled graph reuses buffers and does not count their versions.
-        sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
-        if sites is None or not ops.equal(sites.coords, TORCH.to_plan(coords)):
-            sites = Geometry(TORCH, coords).sites()
+    # By content: a compiled graph reuses buffers and does not count their versions.
+    elif sites is None or not ops.equal(sites.coords, TORCH.to_plan(coords)):
+        sites = (geometry or Geometry(TORCH, coords)).sites()
     with _recent_lock:
         _recent.pop(storage, None)
         _recent[storage] = sites

@@ -3,6 +3,7 @@
 Both ends run one version of the library, so unlike a stored tensor this may hold its classes.
 """
 
+import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from sparse3d_shared._cache import Cache
 from sparse3d_shared._geometry import Geometry
+from sparse3d_shared._keys import SiteIndex
+from sparse3d_shared._neighbours import NeighbourMap, NeighbourTable
 from sparse3d_shared._plan_ops import HOST
 from sparse3d_shared._sparse import SparseBase
 from sparse3d_shared._storage import load_sites, store_sites
@@ -38,10 +42,21 @@ def _receive_tensor(cls: type, attributes: dict[str, Any]) -> Any:
     return x
 
 
+class _MapPickler(pickle.Pickler):
+    """Keeps what searches found. The rest of a cache is quick to rebuild, or tied to a process."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Cache):
+            return NotImplemented
+        kinds = (Cache, NeighbourMap, NeighbourTable, SiteIndex, np.ndarray)
+        return Cache, ({key: item for key, item in value.items() if isinstance(item, kinds)},)
+
+
 def _send_geometry(geometry: Geometry) -> Any:
     sites = geometry.sites()
     buffers: list[pickle.PickleBuffer] = []
-    outline = pickle.dumps(sites.cache, 5, buffer_callback=buffers.append)
+    outline = io.BytesIO()
+    _MapPickler(outline, 5, buffer_callback=buffers.append).dump(sites.cache)
     # All arrays ride in one tensor, which PyTorch passes through shared memory, not the pipe.
     spans, end = [], 0
     for buffer in buffers:
@@ -50,7 +65,7 @@ def _send_geometry(geometry: Geometry) -> Any:
     arrays = torch.empty(end, dtype=torch.uint8, device="cpu")
     for span, buffer in zip(spans, buffers, strict=True):
         arrays.numpy()[span] = np.frombuffer(buffer.raw(), np.uint8)
-    return _receive_geometry, (store_sites(TORCH, sites, arrays), outline, arrays, spans)
+    return _receive_geometry, (store_sites(TORCH, sites, arrays), outline.getvalue(), arrays, spans)
 
 
 def _receive_geometry(

@@ -9,14 +9,18 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+def child_environment(**variables):
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("", "shared", "tests"))
+    variables = {"PYTHONPATH": path, "SPARSE3D_BACKEND": ""} | variables
+    return os.environ | {key: str(value) for key, value in variables.items()}
+
+
 def run_python(script, *, absent=(), cwd=None, **environment):
     """The script's output, with the `absent` packages made unimportable."""
     prelude = f"import sys; sys.modules.update(dict.fromkeys({list(absent)!r}))\n"
-    path = os.pathsep.join(str(ROOT / folder) for folder in ("", "shared", "tests"))
-    environment = {"PYTHONPATH": path, "SPARSE3D_BACKEND": ""} | environment
     done = subprocess.run(
         [sys.executable, "-c", prelude + textwrap.dedent(script)],
-        env=os.environ | {key: str(value) for key, value in environment.items()},
+        env=child_environment(**environment),
         cwd=cwd,
         capture_output=True,
         text=True,

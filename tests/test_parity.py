@@ -75,7 +75,7 @@ def test_layers_agree(both, backend, name, arguments, options, rows):
 # Arguments that only one front end has, or whose defaults differ.
 EXCEPTIONS = {
     "SparseLinear": {"device", "dtype"},
-    "SparseTensor": {"_scale", "_spatial_cache"},
+    "SparseTensor": {"_scale", "_spatial_cache", "_structure"},
     "sparse_cat": {"dim"},
 }
 

@@ -11,26 +11,12 @@ from hypothesis import given
 from numpy.testing import assert_array_equal
 
 from oracle import line
-from sparse3d_shared._neighbours import NeighbourTable
 from strategies import site_arrays
 
 
 @pytest.fixture
 def x(fe):
     return fe.sparse([1, 2, 4], line(0, 1, 2))
-
-
-@pytest.fixture
-def searches(monkeypatch):
-    """The windows of the tables built so far."""
-    windows, between = [], NeighbourTable.between
-
-    def counted(sources, targets, window, search):
-        windows.append(window)
-        return between(sources, targets, window, search)
-
-    monkeypatch.setattr(NeighbourTable, "between", counted)
-    return windows
 
 
 def conv(fe, x):

@@ -41,6 +41,10 @@ class Geometry:
         tracer().notice(geometry, None)
         return geometry
 
+    @property
+    def has_sites(self) -> bool:
+        return self._sites is not None
+
     def moved(self, like: Array) -> "Geometry":
         """A geometry with coordinates of its own, on the device of `like`."""
         return Geometry.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))

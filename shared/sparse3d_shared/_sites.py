@@ -121,7 +121,10 @@ class SiteSet:
                 ("child coords", rule, self.extent), lambda: rule.coords(self.index, extent)
             )
             link = Link(self, rule, indice_key)
-            child = self._children[rule] = SiteSet(self.ops, coords, self.batch_size, extent, link)
+            child = SiteSet(self.ops, coords, self.batch_size, extent, link)
+            # Its maps outlive it, for the next pass over these sites.
+            child.cache = self.cache.get_or_build(("child cache", rule, self.extent), Cache)
+            self._children[rule] = child
         if child.link is not None and child.link.indice_key != indice_key:
             return child.variant(child.extent, Link(self, rule, indice_key))
         return child

@@ -31,7 +31,11 @@ class SparseBase(VarLenBase):
         scale: Any = None,
         spatial_cache: Mapping[Any, Any] | None = None,
         data: Mapping[str, Array] | None = None,
+        _structure: Any = None,
     ) -> None:
+        if _structure is not None:  # From `dataclasses.replace`, in PyTorch's distributed wrappers.
+            self.__dict__.update(_structure.around(feats).__dict__)
+            return
         if isinstance(feats, Mapping) and data is None:
             feats, data = None, feats
         if data is not None:
