@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import sparse3d
-from examples.scans import generate_points, read_points
+from examples.scans import generate_scene, read_points
 
 WIDTHS = (16, 32, 64)
 
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--voxel-size", type=float, help="default: 1/200 of the longest side")
     options = parser.parse_args()
 
-    points = read_points(options.scan) if options.scan else generate_points()
+    points = read_points(options.scan) if options.scan else generate_scene()[0]
     points = points - points.min(0)
     size = options.voxel_size or points.max() / 200 or 1.0
     feats = np.column_stack([np.ones(len(points)), points[:, 2] / (points[:, 2].max() or 1)])

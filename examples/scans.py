@@ -38,12 +38,16 @@ def _read_mesh(path: Path) -> np.ndarray:
     return np.asarray(shape.vertices)
 
 
-def generate_points(seed: int = 0) -> np.ndarray:
-    """A 50 m square of rolling ground with flat roofs and round trees, as seen from the air."""
-    rng = np.random.default_rng(seed)
-    xy = rng.uniform(0, 50, (60_000, 2))
-    z = np.sin(xy[:, 0] / 8) + np.cos(xy[:, 1] / 11)
-    for centre in rng.uniform(5, 45, (4, 2)):
-        z[(abs(xy - centre) < rng.uniform(3, 6, 2)).all(1)] = rng.uniform(6, 12)
-    trees = [rng.normal((*centre, 6), 1.2, (1000, 3)) for centre in rng.uniform(3, 47, (12, 2))]
-    return np.concatenate([np.column_stack([xy, z]), *trees])
+def generate_scene(seed: int = 0, side: float = 50) -> tuple[np.ndarray, np.ndarray]:
+    """A square of rolling ground, roofs and trees as seen from the air, and its LAS classes."""
+    rng, area = np.random.default_rng(seed), side * side
+    xy = rng.uniform(0, side, (int(24 * area), 2))
+    z, classes = np.sin(xy[:, 0] / 8) + np.cos(xy[:, 1] / 11), np.full(len(xy), 2)
+    for centre in rng.uniform(0, side, (1 + int(area / 400), 2)):
+        roof = (abs(xy - centre) < rng.uniform(3, 6, 2)).all(1)
+        z[roof] = rng.uniform(6, 12) - rng.uniform(0, 0.6) * abs(xy[roof, 0] - centre[0])
+        classes[roof] = 6
+    centres = rng.uniform((0, 0, 5), (side, side, 10), (1 + int(area / 150), 3))
+    trees = rng.normal(centres, 1.0, (800, *centres.shape)).reshape(-1, 3)
+    points = np.concatenate([np.column_stack([xy, z]), trees])
+    return points, np.concatenate([classes, np.full(len(trees), 5)])

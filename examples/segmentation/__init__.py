@@ -1,0 +1,1 @@
+"""Semantic segmentation of airborne LiDAR, in PyTorch and in MLX."""

@@ -1,0 +1,31 @@
+site_name: sparse3d
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - Manual:
+      - tensors.md
+      - convolution.md
+      - layers.md
+      - attention.md
+      - checkpoints.md
+      - tooling.md
+      - reference.md
+      - limits.md
+  - Hardware:
+      - backends.md
+      - gpu.md
+      - apple.md
+      - performance.md
+  - Migrating:
+      - migrating/spconv.md
+      - migrating/trellis2.md
+      - migrating/trellis.md
+      - migrating/minkowski.md
+      - migrating/torchsparse.md
+      - migrating/weights.md
+  - architecture.md
