@@ -18,6 +18,7 @@ from .launch import ceil_div, kernel, launch
 _BLOCK = 256
 # Marking a byte per cell beats sorting keys up to about here, and takes no more memory.
 _CELLS_PER_CANDIDATE = 16
+_MOST_CELLS = 1 << 30
 _CANDIDATES_PER_SORT = 1 << 26
 
 
@@ -40,7 +41,7 @@ def covering_keys(box: Box, coords: torch.Tensor, window: Window) -> torch.Tenso
     axes = [_solved_axis(kernel, stride, step) for kernel, stride, _, step in window.axes()]
     per_row = math.prod(axis[-1] for axis in axes)
     origins = [low * s - p for low, (_, s, p, _) in zip(box.lows[1:], window.axes(), strict=True)]
-    marking = box.volume <= _CELLS_PER_CANDIDATE * per_row * len(coords)
+    marking = box.volume <= min(_CELLS_PER_CANDIDATE * per_row * len(coords), _MOST_CELLS)
 
     def propose(rows: torch.Tensor, marks: torch.Tensor, listed: torch.Tensor) -> None:
         count = len(rows) * per_row

@@ -13,8 +13,9 @@ from .schedules import entries_of, pairs_of, tiles_of
 from .tiles import Tile, choose_tile
 
 # A split must sum this much to repay writing and adding its float32 copy of the result.
-_STEPS_PER_SPLIT, _TARGETS_PER_SPLIT = 16, 512
+_STEPS_PER_SPLIT, _TARGETS_PER_SPLIT = 32, 512
 _PARTIAL_BYTES = 64 << 20
+_SMALL_PARTIAL_BYTES = 8 << 20
 
 
 def gather_multiply(
@@ -75,7 +76,9 @@ def weight_gradient(
     card, pairs = card_of(out.device), pairs_of(table, out.device)
     feats = [target_feats.contiguous(), source_feats.contiguous()]
     channels = {"GROUPS": groups, "IN": ins, "OUT": outs}
-    most = table.target_count // _TARGETS_PER_SPLIT
+    # The copies of the result may take about as much memory as one array of features.
+    room = max(target_feats.nbytes, _SMALL_PARTIAL_BYTES) // (4 * out.numel())
+    most = min(table.target_count // _TARGETS_PER_SPLIT, room)
     if _is_narrow(groups, ins, outs):
         rows, columns = _narrow_block(groups * outs)
         programs = taps * ins * ceil_div(groups * outs, columns)
