@@ -23,21 +23,21 @@ if INTERPRETED:
     imitate_a_gpu()
 
 
-def front_end(name):
+def front_end(name, device="cpu"):
     if name not in INSTALLED:
         pytest.skip(f"{name} is not installed")
-    return FRONT_ENDS[name](DEVICE) if name == "torch" else FRONT_ENDS[name]()
+    return FRONT_ENDS[name](device) if name == "torch" else FRONT_ENDS[name]()
 
 
 @pytest.fixture(params=list(FRONT_ENDS))
 def fe(request):
-    """Each front end."""
-    return front_end(request.param)
+    """Each front end. The Metal emulator works on CPU tensors, whatever the device under test."""
+    return front_end(request.param, "cpu" if "emulator" in request.fixturenames else DEVICE)
 
 
 @pytest.fixture
 def both():
-    return front_end("torch"), front_end("mlx")
+    return front_end("torch", DEVICE), front_end("mlx")
 
 
 @pytest.fixture

@@ -63,7 +63,9 @@ class Torch(FrontEnd):
 
     def __getattr__(self, name):
         value = getattr(self.api, name)
-        is_layer = isinstance(value, type) and issubclass(value, self.xp.nn.Module)
+        base = self.xp.nn.Module
+        is_module = isinstance(value, type) and issubclass(value, base)
+        is_layer = is_module and value.forward is not base.forward  # Not a class to derive from.
         return PlacedLayer(value, self.device) if is_layer and self.device != "cpu" else value
 
     def array(self, values, dtype=None):
