@@ -4,16 +4,18 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
-.PHONY: demo test test-oldest-triton lint bench gpu
+.PHONY: demo test test-oldest-triton lint docs bench gpu
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(if $(SCAN),"$(SCAN)") $(ARGS)
+	$(if $(SCAN),,$(BIN)/python -m examples.segmentation.generated)
 
+# Idle OpenMP threads must sleep, or the test processes would spin against each other.
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-oldest-triton: $(READY) $(OLDEST_TRITON)
-	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest tests/test_triton.py $(ARGS)
+	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 tests/test_triton.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -21,8 +23,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks.cpu $(if $(WORKLOADS),"$(WORKLOADS)") $(ARGS)
+	$(BIN)/python -m benchmarks.layers $(if $(WORKLOADS),"$(WORKLOADS)")
 
 # Uses $(PYTHON) as it is, and installs nothing. The benchmark runs even if a test fails.
 gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/shared$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from frontends import DEVICE, FRONT_ENDS, INSTALLED, INTERPRETED, ON_GPU
 from sparse3d_shared import use_backend
+from sparse3d_shared._neighbours import NeighbourTable
 
 settings.register_profile(
     "seeded",
@@ -65,3 +66,16 @@ def backend(request):
             name = "auto"  # No one name suits a GPU tensor and MLX.
     with use_backend(name):
         yield name
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """The windows of the tables built so far."""
+    windows, between = [], NeighbourTable.between
+
+    def counted(sources, targets, window, search):
+        windows.append(window)
+        return between(sources, targets, window, search)
+
+    monkeypatch.setattr(NeighbourTable, "between", counted)
+    return windows

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
+from sparse3d_shared._host_search import search_on_host
+from sparse3d_shared._keys import SiteIndex
 from sparse3d_shared._neighbours import NeighbourTable, search_sorted
+from sparse3d_shared._plan_ops import HOST, PlanArray
+from sparse3d_shared._window import Window
 
 from .._framework import TORCH
 
@@ -19,7 +23,10 @@ _Pairs = list[tuple[int, torch.Tensor, torch.Tensor]]
 
 class _Portable:
     name = "portable"
-    search = staticmethod(search_sorted)
+
+    def search(self, sources: SiteIndex, targets: SiteIndex, window: Window) -> PlanArray:
+        find = search_on_host if sources.ops == HOST else search_sorted
+        return find(sources, targets, window)
 
     def gather_multiply(
         self,
