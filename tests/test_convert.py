@@ -19,6 +19,7 @@ from spconv_cases import case_input, real_results
 
 GOLDEN = ROOT / "tests" / "golden"
 MINKOWSKI = json.loads((GOLDEN / "minkowski.json").read_text())
+FLOORING = {"site_rule": "minkowski"}
 
 
 @pytest.fixture
@@ -206,6 +207,32 @@ def test_other_geometry_is_pointed_out(fe, load, source, geometry, remedy):
     layer = fe.SparseConv3d(1, 1, *geometry, bias=False)
     with pytest.warns(UserWarning, match=remedy):
         load(layer, {"kernel": np.ones((geometry[0] ** 3, 1, 1), "f")}, source)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "geometry", "options", "remedy"),
+    [
+        ("minkowski", "SparseConvTranspose3d", (4, 2), {}, r"padding=\(0, 0, 0\)"),
+        ("minkowski", "SparseConvTranspose3d", (4, 2, 1, 0), {}, None),
+        ("minkowski", "SparseConv3d", (2, 2, 2, 0), {}, "site_rule='minkowski'"),
+        ("minkowski", "SparseConv3d", (4, 4, 1, 0), {}, None),
+        ("minkowski", "SparseConv3d", (3, 2, 1, 0), FLOORING, "default padding"),
+        ("minkowski", "SparseConv3d", (3, 2), FLOORING, None),
+        ("minkowski", "SparseConv3d", (3, 1, 1, 1), {}, "site_rule='minkowski'"),
+        ("torchsparse", "SparseConv3d", (3, 2), FLOORING, "site_rule='covering'"),
+        ("torchsparse", "SparseConv3d", (3, 2, 1, 1), {}, None),
+        ("torchsparse", "SparseConv3d", ((3, 2, 1), 1), FLOORING, "padding=0"),
+        ("torchsparse", "SparseConv3d", ((3, 2, 1), 1, 1, 0), FLOORING, None),
+    ],
+)
+def test_a_warning_comes_exactly_when_sites_or_padding_differ(
+    fe, load, source, name, geometry, options, remedy
+):
+    layer = getattr(fe, name)(1, 1, *geometry, bias=False, **options)
+    strict = warnings.catch_warnings()
+    with strict if remedy is None else pytest.warns(UserWarning, match=remedy):
+        warnings.simplefilter("always" if remedy else "error")
+        load(layer, {"kernel": np.ones((np.prod(layer.kernel_size), 1, 1), "f")}, source)
 
 
 def test_bad_arguments(fe, load):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ._checks import check_choice, type_name
-from ._convolution import ConvSettings
+from ._convolution import ConvSettings, layer_window
 from ._layouts import SOURCES, Unplaceable, canonical_weight
 from ._model_state import ModelState, listed
-from ._window import UNIT
+from ._window import UNIT, Window
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -135,12 +135,26 @@ class Converter:
             return None
         if self._source == "torchsparse" and layer.dilation != UNIT:
             return f"{key}: torchsparse ignores dilation; use dilation=1"
-        kind, kernel, padding = self.kind(layer), layer.kernel_size, layer.padding
-        if layer.site_rule == "minkowski" or kind == "transposed":
-            return None
-        if layer.stride == UNIT:
-            agrees = padding is None and all(size % 2 for size in kernel)
-        else:
-            tiles = kernel == layer.stride == (2, 2, 2) and not any(padding or ())
-            agrees = tiles or kind == "inverse" or self._source == "torchsparse"
-        return None if agrees else f"{key}: build the layer with site_rule='minkowski'"
+        remedy = _geometry_remedy(layer, self.kind(layer), self._source)
+        return remedy and f"{key}: build the layer with {remedy}"
+
+
+def _geometry_remedy(layer: ConvSettings, kind: str, source: str) -> str | None:
+    """The arguments that a layer lacks to have the sites and padding it has in `source`."""
+    kernel, stride, dilation = layer.kernel_size, layer.stride, layer.dilation
+    wanted = Window.minkowski(kernel, stride, dilation).padding
+    if kind == "transposed":
+        agrees = Window.strided(kernel, stride, layer.padding, dilation).padding == wanted
+        return None if agrees or source == "torchsparse" else f"padding={wanted}"
+    if kind == "inverse" and stride != UNIT:  # It follows the layer that it undoes.
+        return None
+    window = layer_window(kernel, stride, dilation, layer.padding, layer.site_rule)
+    floors, unpadded = layer.site_rule == "minkowski", (0, 0, 0)
+    tiles = (kernel, window.padding, dilation) == (stride, unpadded, UNIT)
+    if source == "torchsparse" and stride != UNIT:
+        return "site_rule='covering' and its own padding" if floors and not tiles else None
+    remedy = "site_rule='minkowski' and the default padding"
+    if source == "torchsparse" and window.taps % 2 == 0 and wanted != unpadded:
+        wanted, remedy = unpadded, "site_rule='minkowski' and padding=0"
+    same_sites = floors or tiles or (stride == UNIT and layer.padding is None)
+    return None if same_sites and window.padding == wanted else remedy

@@ -41,7 +41,7 @@ def plan_convolution(
     site_rule: str = "covering",
     onto: Any = None,
 ) -> ConvPlan:
-    window = _window(kernel_size, stride, dilation, padding, site_rule)
+    window = layer_window(kernel_size, stride, dilation, padding, site_rule)
     rule = SITE_RULES[site_rule](window)
     if onto is not None:
         return _plan_onto(x, rule, onto, search)
@@ -75,7 +75,7 @@ def plan_inverse(
     search: Search,
     site_rule: str = "covering",
 ) -> ConvPlan:
-    sites, window = x._sites, _window(kernel_size, stride, dilation, None, site_rule)
+    sites, window = x._sites, layer_window(kernel_size, stride, dilation, None, site_rule)
     if window.stride == UNIT and not _names_a_link(sites, indice_key):
         return ConvPlan(sites.submanifold_map(window, search).reversed())
     link = _checked_link(sites.link, (window.kernel, window.stride, window.dilation), indice_key)
@@ -91,7 +91,9 @@ def scale_before(x: SparseBase, rule: Rule) -> Scale:
     return tuple(old / factor for old, factor in zip(x._scale, rule.scaling, strict=True))
 
 
-def _window(kernel_size: Any, stride: Any, dilation: Any, padding: Any, site_rule: str) -> Window:
+def layer_window(
+    kernel_size: Any, stride: Any, dilation: Any, padding: Any, site_rule: str
+) -> Window:
     check_choice("site_rule", site_rule, tuple(SITE_RULES))
     if padding is None and site_rule == "minkowski":
         return Window.minkowski(kernel_size, stride, dilation)
@@ -207,7 +209,7 @@ class ConvSettings:
         groups: int,
         site_rule: str = "covering",
     ) -> None:
-        window = _window(kernel_size, stride, dilation, padding, site_rule)
+        window = layer_window(kernel_size, stride, dilation, padding, site_rule)
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
         self.groups = checked_int("groups", groups)
