@@ -124,6 +124,32 @@ def test_sites_are_freed_without_the_cycle_collector(fe, backend):
         gc.enable()
 
 
+@pytest.mark.parametrize("derivation", ["child", "grandchild", "union"])
+def test_adding_a_tensor_to_its_descendant_makes_no_cycle(fe, derivation):
+    same = fe.SparseDownsample(1)
+    derive = {
+        "child": same,
+        "grandchild": lambda x: same(same(x)),
+        "union": lambda x: fe.sparse_add(x, x),
+    }[derivation]
+    gc.disable()
+    try:
+        x = fe.sparse([1, 2], line(0, 1))
+        y = derive(x) + x
+        assert fe.list(y.feats) == ([3, 6] if derivation == "union" else [2, 4])
+        cache = weakref.ref(y._sites.cache)
+        del x, y
+        assert cache() is None
+    finally:
+        gc.enable()
+
+
+def test_editing_the_subdivision_entry_changes_no_later_pass(fe):
+    x, down = fe.sparse([1, 2], line(0, 1)), fe.SparseDownsample(2)
+    down(x).get_spatial_cache("subdivision")[0, 7] = True
+    assert down(x).get_spatial_cache("subdivision").tolist() == [[True] * 2 + [False] * 6]
+
+
 def test_bad_input(fe):
     x, mask = fe.sparse([1, 2], line(0, 1)), fe.array(np.ones((2, 8), bool))
     up, far = fe.SparseUpsample(2), fe.sparse([1, 2], line(0, 2**30))

@@ -188,9 +188,18 @@ class SiteSet:
     def merged(self, other: "SiteSet") -> "SiteSet":
         """A set with the maps, extent and link of either of two equal sets, this one's first."""
         for key, value in list(other.cache.items()):
-            self.cache.setdefault(key, value)
+            # This set may derive from the other, whose cache then holds ours: a cycle.
+            if key not in self.cache and not _holds(value, self.cache):
+                self.cache.setdefault(key, value)
         extent, link = self.extent or other.extent, self.link or other.link
         return self if extent == self.extent and link is self.link else self.variant(extent, link)
+
+
+def _holds(entry: Any, cache: Cache) -> bool:
+    """Whether `entry` is `cache`, or has it nested at any depth."""
+    if isinstance(entry, (Cache, weakref.WeakKeyDictionary)):
+        return entry is cache or _holds(tuple(entry.values()), cache)
+    return isinstance(entry, tuple) and any(_holds(item, cache) for item in entry)
 
 
 def check_batch_indices(low: int, high: int, batch_size: int | None) -> None:

@@ -135,7 +135,8 @@ def _coarsened(x: Self, rule: Flooring) -> tuple[Self, _Blocks]:
         x._on(None, child, scale_after(x, rule)),
     )
     occupancy = cached_array(x._framework, blocks, "occupancy", x.feats, blocks.occupancy)
-    coarse.register_spatial_cache("subdivision", occupancy)
+    # A copy, since its user may edit it, or train with one first made in inference mode.
+    coarse.register_spatial_cache("subdivision", x._framework.xp.logical_or(occupancy, occupancy))
     return coarse, blocks
 
 
