@@ -38,6 +38,13 @@ class SparseSequential(nn.Sequential):
     def forward(self, input: Any) -> Any:
         return run_in_sequence(self, input)
 
+    # PyTorch's own operators return a plain `nn.Sequential`.
+    def __add__(self, other: nn.Sequential) -> "SparseSequential":
+        return SparseSequential(*super().__add__(other))
+
+    def __mul__(self, other: int) -> "SparseSequential":
+        return SparseSequential(*super().__mul__(other))
+
 
 class SparseUNet(UNetBase, nn.Module):
     __doc__ = UNetBase.__doc__

@@ -173,3 +173,13 @@ def test_torch_compile_freezes_no_plan():
             out = each(sparse3d.SparseTensor(feats, coords))
             results.append([out, *torch.autograd.grad(out.sum(), feats)])
         torch.testing.assert_close(*results)
+
+
+def test_joined_and_repeated_sequences_stay_sparse():
+    x = sparse3d.SparseTensor(torch.tensor([[-4.0]]), torch.zeros(1, 4, dtype=torch.int32))
+    halve = sparse3d.SparseSequential(torch.nn.LeakyReLU(0.5))
+    assert [each(x).feats.item() for each in (halve + halve, halve * 2, 3 * halve)] == [
+        -1,
+        -1,
+        -0.5,
+    ]
