@@ -1,5 +1,6 @@
 """A PyTorch module as named arrays."""
 
+import copy
 from collections.abc import Mapping
 
 import torch
@@ -29,4 +30,7 @@ class TorchModelState(ModelState):
                 )
 
     def assign(self, arrays: Mapping[str, torch.Tensor]) -> None:
-        self._model.load_state_dict({**self.arrays, **arrays})
+        # A copy keeps the modules' versions; without them they would read an old format.
+        state = copy.copy(self.arrays)
+        state.update(arrays)
+        self._model.load_state_dict(state)

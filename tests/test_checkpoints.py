@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from adapting import assert_same_state, container, function, random_coords
 from conftest import front_end
 from processes import ROOT
+from sparse3d_shared import use_backend
 
 NAMES = "save_weights", "load_weights", "save_tensor", "load_tensor", "read_metadata"
 STORED = ROOT / "tests" / "stored"
@@ -45,7 +46,8 @@ def run(fe, model, dtype="float32"):
     x = fe.sparse(
         np.random.default_rng(0).normal(size=(40, 2)), random_coords(0, 40, (5, 5, 5)), dtype=dtype
     )
-    return fe.numpy(model.up(model.norm(model.down(x))).feats)
+    with use_backend("portable"):  # Files are under test, so no kernel need be compiled.
+        return fe.numpy(model.up(model.norm(model.down(x))).feats)
 
 
 def rewrite(path, metadata=None, **arrays):
@@ -78,6 +80,17 @@ def test_the_model_keeps_its_dtype(fe, tmp_path):
     files(fe).load_weights(target, tmp_path / "model")
     assert fe.dtype_name(target.up.weight) == "float32"
     assert_same_state(fe.state(target), fe.state(source))
+
+
+def test_modules_are_told_the_version_of_their_state(tmp_path):
+    fe, versions = front_end("torch"), []
+    model = network(fe)
+    model.norm.bn.register_load_state_dict_pre_hook(
+        lambda module, state, prefix, metadata, *rest: versions.append(metadata.get("version"))
+    )
+    files(fe).save_weights(model, tmp_path / "model")
+    files(fe).load_weights(model, tmp_path / "model")
+    assert versions == [model.norm.bn._version]
 
 
 def test_tied_and_transposed_weights(fe, tmp_path):
