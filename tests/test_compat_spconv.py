@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.util
 import pickle
 import warnings
 
@@ -227,7 +228,7 @@ def test_a_compiled_model_follows_its_input():
 def test_tensor_operations():
     x = line([0, 3], [1, 2])
     assert values(x + x) == values(spconv.AddTable()([x, x])) == [2, 4]
-    assert values(x.minus()) == [-1, -2] and x.spatial_size == 32
+    assert values(x.minus()) == [-1, -2] and x.spatial_size == 32 and x.sparity == 1 / 16
     assert x.select_by_index(torch.tensor([1])).indices.tolist() == [[0, 3, 0, 0]]
     rebuilt = spconv.SparseConvTensor.from_dense(x.dense(channels_first=False))
     assert values(rebuilt) == [1, 2] and torch.equal(rebuilt.indices, x.indices)
@@ -296,14 +297,17 @@ def test_install_serves_the_names_that_detectors_set_up_with(absent):
     assert output == "sparse3d.compat._spconv.convolution [[3, 2, 1]]"
 
 
-@pytest.mark.parametrize("module", ["adapters", "networks"])
-def test_benchmarks_run(module):
-    if module == "networks":
-        real_results()  # Skips without spconv.
+def test_benchmarks_run():
+    modules = ["adapters", "networks"] if importlib.util.find_spec("spconv") else ["adapters"]
     script = f"""
-        from benchmarks.{module} import main
+        import importlib
         sys.argv[1:] = "--resolution 12 --widths 4 8 --rounds 1".split()
-        main()
+        for module in {modules}:
+            print("<report>")
+            importlib.import_module("benchmarks." + module).main()
     """
-    output = run_python(script, cwd=ROOT)
-    assert "| U-Net | shell12 |" in output and "| Detector | shell12 |" in output
+    reports = run_python(script, cwd=ROOT).split("<report>")[1:]
+    assert len(reports) == len(modules)
+    assert all(
+        "| U-Net | shell12 |" in each and "| Detector | shell12 |" in each for each in reports
+    )

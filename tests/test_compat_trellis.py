@@ -331,3 +331,21 @@ def test_a_trellis_decoder_in_half_precision():
     assert isinstance(out, sp.SparseTensor) and out.dtype == torch.float16
     assert_close(out.feats.float(), expected, atol=8 * 2**-10 * expected.abs().max().item(), rtol=0)
     assert_trains(model, out.feats.float())
+
+
+@pytest.mark.parametrize("backend", ["spconv", "torchsparse"])
+def test_resetting_reaches_wrapped_weights(backend):
+    sp = installed("trellis")
+    sp.set_backend(backend)
+    layer = sp.SparseConv3d(3, 8, 3)
+    for parameter in layer.parameters():
+        nn.init.constant_(parameter, 9)
+    layer.reset_parameters()
+    assert all(0 < parameter.abs().max() <= 1 / 9 for parameter in layer.parameters())
+
+
+def test_the_default_backend_convolves_onto_other_sites():
+    sp = installed("trellis2")
+    layer = sp.SparseConv3d(1, 1, 3, bias=False)
+    nn.init.ones_(layer.weight)
+    assert layer(line(sp, [0, 2], [1, 4]), onto=line(sp, [1], [0])).feats.tolist() == [[5]]

@@ -63,7 +63,7 @@ def sparse_batch_op(
     return input.replace(op(input.feats, sparse_batch_broadcast(input, other)))
 
 
-class SparseConv3d(ByBackend, sparse3d.SparseConv3d):  # type: ignore[misc]
+class SparseConv3d(ByBackend, sparse3d.SparseConv3d):
     _setting = _PACKAGE, "BACKEND"
 
 

@@ -17,7 +17,7 @@ _PACKAGE = "trellis2.modules.sparse"
 _CONFIG = f"{_PACKAGE}.config"
 
 
-class SparseConv3d(ByBackend, sparse3d.SparseConv3d):  # type: ignore[misc]
+class SparseConv3d(ByBackend, sparse3d.SparseConv3d):
     _setting = _CONFIG, "CONV"
 
 

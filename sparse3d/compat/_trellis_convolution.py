@@ -54,15 +54,20 @@ class _TorchsparseWeights(nn.Module):
     def __init__(self, layer: ConvSettings, bias: bool) -> None:
         super().__init__()
         self.kernel_size, shape = layer.kernel_size, layer._weight_shape(inverse=False)
-        bound, taps = initial_bound(shape), torch.Size(self.kernel_size).numel()
+        self._bound, taps = initial_bound(shape), torch.Size(self.kernel_size).numel()
         if not taps % 2 or (layer.stride, layer.dilation, layer.padding) != (UNIT, UNIT, None):
             raise NotImplementedError(
                 "On the 'torchsparse' backend, stride, dilation, padding and an even kernel_size "
                 "are not supported. Use the 'spconv' backend."
             )
         kernel = torch.empty(taps, layer.in_channels, layer.out_channels).squeeze(0)
-        self.kernel = nn.Parameter(kernel.uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(shape[0]).uniform_(-bound, bound)) if bias else None
+        self.kernel = nn.Parameter(kernel)
+        self.bias = nn.Parameter(torch.empty(shape[0])) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -self._bound, self._bound)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         weight = torchsparse_weight(torch, self.kernel, self.kernel_size)
@@ -82,7 +87,7 @@ class ByBackend(native._Convolution):
         if backend in ("none", "flex_gemm"):
             super()._make_parameters(bias, inverse)
         elif backend == "spconv":
-            self.conv: nn.Module = _SpconvWeights(
+            self.conv: _SpconvWeights | _TorchsparseWeights = _SpconvWeights(
                 3,
                 self.in_channels,
                 self.out_channels,
@@ -101,8 +106,9 @@ class ByBackend(native._Convolution):
         else:
             self.conv = _TorchsparseWeights(self, bias)
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return self.conv(x) if "conv" in self._modules else super().forward(x)
+    def forward(self, x: SparseTensor, *args: Any, **kwargs: Any) -> SparseTensor:
+        run = self.conv if "conv" in self._modules else super().forward
+        return run(x, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # TRELLIS.2 loads with strict=False, which would leave these weights random in silence.
@@ -116,7 +122,9 @@ class ByBackend(native._Convolution):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def reset_parameters(self) -> None:
-        if "conv" not in self._modules:
+        if "conv" in self._modules:
+            self.conv.reset_parameters()
+        else:
             super().reset_parameters()
 
     def extra_repr(self) -> str:

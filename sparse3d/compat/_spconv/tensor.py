@@ -70,6 +70,11 @@ class SparseConvTensor:
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
 
+    @property
+    def sparity(self) -> float:
+        """The share of cells that are active, under spconv's spelling."""
+        return len(self.indices) / self.spatial_size / self.batch_size
+
     @classmethod
     def from_dense(cls, x: torch.Tensor) -> "SparseConvTensor":
         """The sites of a channels-last (B, *shape, C) array that have a non-zero feature."""
