@@ -218,3 +218,44 @@ def test_links_survive_copies(fe, duplicate):
         (1,) * 3,
         1,
     )
+
+
+def test_coords_that_change_dtype_in_place(fe, backend, x):
+    def shift(offsets):
+        if fe.name == "torch":
+            x.coords.data = x.coords + offsets
+        else:
+            x.coords += offsets
+
+    assert conv(fe, x) == [3, 7, 6]
+    shift(fe.array([[0, 1, 1, 1], [0, 1, 1, 1], [0, 9, 1, 1]], "int64"))
+    assert (conv(fe, x), fe.dtype_name(x.coords)) == ([3, 3, 4], "int32")
+    with pytest.raises(TypeError, match="must hold integers"):
+        shift(fe.array([0, 0.5, 0, 0], "float32"))
+        conv(fe, x)
+
+
+def test_a_batch_size_is_declared_only_by_the_user(fe, x):
+    copied = x.clone()
+    copied.coords[2, 0] = 1
+    assert fe.list(copied.seqlen) == [2, 1]
+    copied._shape = (2, 1)
+    copied.coords = x.coords
+    assert fe.list(copied.seqlen) == [3, 0]
+    replaced = copied.replace(x.feats, x.coords + 0)
+    replaced.coords = x.coords * 2
+    assert fe.list(replaced.seqlen) == [3, 0]
+    replaced._shape = None
+    assert fe.list(replaced.seqlen) == [3]
+
+
+def test_assigning_an_equal_shape_keeps_the_link(fe, x):
+    coarse = down(fe, x)
+    for shape in (None, (1, 1)):
+        coarse._shape = shape
+        assert fe.list(up(fe, coarse)) == [3, 3, 4]
+
+
+def test_updating_data_changes_the_tensor(fe, x):
+    x.data.update(feats=x.feats * 2)
+    assert fe.list(x) == [2, 4, 8]

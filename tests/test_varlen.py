@@ -40,7 +40,7 @@ def test_lists_and_default_layout(fe):
 
 
 @pytest.mark.parametrize(
-    "layout", [[slice(0, 4)], [slice(0, 3), slice(2, 5)], [slice(0, 5, 2)], [5]]
+    "layout", [[slice(0, 4)], [slice(0, 3), slice(2, 5)], [slice(0, 5, 2)], [5], [slice(0, 5.5)]]
 )
 def test_layout_must_cover_the_rows(fe, layout):
     with pytest.raises((ValueError, TypeError), match="layout"):

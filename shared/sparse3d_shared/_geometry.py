@@ -47,10 +47,25 @@ class Geometry:
 
     def moved(self, like: Array) -> "Geometry":
         """A geometry with coordinates of its own, on the device of `like`."""
-        return Geometry.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))
+        moved = Geometry.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))
+        moved.batch_size, moved.min_batch_size = self.batch_size, self.min_batch_size
+        return moved
+
+    def declaring(self, batch_size: int | None, like: Array) -> "Geometry":
+        """This geometry with a batch size, or none. It keeps the site set if B stays the same."""
+        if (batch_size, 0) == (self.batch_size, self.min_batch_size):
+            return self
+        geometry = Geometry(self.framework, self.coords(like), batch_size, self.extent)
+        sites = self.sites()
+        if sites.batch_size == (sites.bounds()[1][0] + 1 if batch_size is None else batch_size):
+            geometry._sites = sites
+        return geometry
 
     def coords(self, like: Array) -> Array:
-        return self._coords if self._narrowed else self._make_coords(like)
+        coords: Array = self._coords
+        # In MLX, `coords += offsets` can change the dtype in place.
+        is_ready = self._narrowed and coords.dtype == self.framework.xp.int32
+        return coords if is_ready else self._make_coords(like)
 
     @untraced
     def _make_coords(self, like: Array) -> Array:
@@ -62,8 +77,9 @@ class Geometry:
             self._coords = coords
             tracer().notice(self, coords)
         else:
+            check_coords(framework, self._coords)
             self._coords = framework.watchable(int32_coords(framework, self._coords))
-            self._narrowed = True
+            self._version, self._narrowed = None, True
             tracer().notice(self, self._coords)
         return self._coords
 

@@ -40,8 +40,8 @@ class Samples:
                     f"layout must be a list of slices, got {part!r} in it. "
                     "layout_from_seqlen makes one from lengths."
                 )
-            start = int(part.start or 0)
-            stop = rows if part.stop is None else int(part.stop)
+            start = 0 if part.start is None else checked_int("A start in layout", part.start, 0)
+            stop = rows if part.stop is None else checked_int("A stop in layout", part.stop, 0)
             if start != end or stop < start or part.step not in (None, 1):
                 raise ValueError(
                     f"layout must cover the rows in order, but {part} follows row {end}. "

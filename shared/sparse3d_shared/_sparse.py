@@ -1,5 +1,6 @@
 """Features on integer sites: the logic behind both frameworks' classes."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
@@ -103,7 +104,8 @@ class SparseBase(VarLenBase):
     @coords.setter
     def coords(self, coords: Array) -> None:
         check_coords(self._framework, coords)
-        self._geometry = self._geometry.showing(coords, self._geometry.batch_size, 0)
+        geometry = self._geometry
+        self._geometry = geometry.showing(coords, geometry.batch_size, geometry.min_batch_size)
 
     @property
     def data(self) -> dict[str, Array]:
@@ -128,9 +130,7 @@ class SparseBase(VarLenBase):
 
     @_shape.setter
     def _shape(self, shape: Sequence[int] | None) -> None:
-        batch_size, geometry = _batch_size(shape), self._geometry
-        if batch_size is None or batch_size != geometry.sites().batch_size:
-            self._geometry = Geometry(self._framework, self.coords, batch_size, geometry.extent)
+        self._geometry = self._geometry.declaring(_batch_size(shape), self._feats)
 
     @property
     def _scale(self) -> Scale:
@@ -138,10 +138,7 @@ class SparseBase(VarLenBase):
 
     @_scale.setter
     def _scale(self, scale: Any) -> None:
-        factors = _UNIT_SCALE if scale is None else tuple(map(Fraction, per_axis("scale", scale)))
-        if scale is not None and min(factors) <= 0:
-            raise ValueError(f"scale must be positive, got {scale!r}.")
-        self._scale_factors = factors
+        self._scale_factors = _UNIT_SCALE if scale is None else _checked_scale(scale)
 
     def replace(self: Self, feats: Array, coords: Array | None = None) -> Self:
         """New features on the same sites, sharing their caches, or on other coordinates.
@@ -324,6 +321,10 @@ class _Data(dict[str, Array]):
         setattr(self._tensor, key, value)
         super().__setitem__(key, value)
 
+    def update(self, *args: Any, **kwargs: Array) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
 
@@ -333,6 +334,14 @@ def _unpack(data: Mapping[str, Array]) -> tuple[Array, Array]:
         found = list(data) if isinstance(data, Mapping) else type(data).__name__
         raise ValueError(f"data must be a dict with the keys 'feats' and 'coords', got {found}.")
     return data["feats"], data["coords"]
+
+
+def _checked_scale(scale: Any) -> Scale:
+    factors = per_axis("scale", scale)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if min(fractions := tuple(map(Fraction, factors))) > 0:
+            return fractions
+    raise ValueError(f"scale must be one positive, finite number or three, got {scale!r}.")
 
 
 def _batch_size(shape: Sequence[int] | None) -> int | None:

@@ -42,7 +42,7 @@ def search(team: Team, sources: SiteIndex, targets: SiteIndex, window: Window) -
         workers,
         np.concatenate([sources.keys, np.full(run + 2, MAX_KEYS)]),
         _SORTED if sources.order is None else sources.order,
-        np.ascontiguousarray(targets.coords),
+        np.ascontiguousarray(targets.coords, np.int32),
         _SORTED if targets.order is None else targets.order,
         entries,
         starts - sources.box.lows[1:],
