@@ -3,7 +3,9 @@
 import torch
 from torch import nn
 
-from ._pointwise import on_feats
+from sparse3d_shared._norms import check_floating
+
+from ._pointwise import check_weight, on_feats
 from ._tensors import Batch, VarLenTensor
 
 
@@ -34,7 +36,10 @@ class SparseBatchNorm(nn.Module):
     def forward(self, x: Batch) -> Batch:
         VarLenTensor._check_instance("x", x)
         x._check_channels(1, self.bn.num_features)
-        if x.feats.shape[0] > 1 or self._is_synchronised():
+        check_floating(x._framework, "x", x.feats)
+        check_weight(self.bn.weight, x.feats, mixes=True)
+        # On the meta device, as in `prepare_maps`, there are no statistics to count or to share.
+        if not x.feats.is_meta and (x.feats.shape[0] > 1 or self._is_synchronised()):
             return on_feats(x, self.bn)
         return on_feats(x, self._normalise_few)
 

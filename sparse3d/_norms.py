@@ -6,6 +6,7 @@ from torch import nn
 from sparse3d_shared._norms import check_groups, check_row_shape, group_normalise
 
 from ._framework import TORCH
+from ._pointwise import check_weight
 from ._products import is_autocasting
 from ._tensors import Batch, VarLenTensor
 
@@ -59,6 +60,7 @@ class SparseLayerNorm(nn.LayerNorm):
         return input.replace(self._normalise(input.feats))
 
     def _normalise(self, feats: torch.Tensor) -> torch.Tensor:
+        check_weight(self.weight, feats, mixes=True)
         return super().forward(feats)
 
 

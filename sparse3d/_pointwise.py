@@ -5,12 +5,29 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from ._framework import TORCH
+from ._products import is_autocasting
 from ._tensors import Batch, VarLenTensor
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def on_feats(x: Batch, function: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
     VarLenTensor._check_instance("x", x)
     return x.replace(function(x.feats))
+
+
+def check_weight(weight: torch.Tensor | None, feats: torch.Tensor, mixes: bool = False) -> None:
+    """With `mixes`, a float32 weight also suits half-precision features."""
+    if weight is None:
+        return
+    TORCH.check_same_device("weight", weight, "feats", feats)
+    is_mixed = mixes and feats.dtype in _HALVES and weight.dtype == torch.float32
+    if weight.dtype != feats.dtype and not is_mixed and not is_autocasting(feats.device):
+        raise TypeError(
+            f"weight is {weight.dtype} but feats is {feats.dtype}. "
+            "Cast the layer or the tensor so that they agree."
+        )
 
 
 class SparseLinear(nn.Linear):
@@ -19,7 +36,7 @@ class SparseLinear(nn.Linear):
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         VarLenTensor._check_instance("x", input)
         input._check_channels(-1, self.in_features)
-        input._framework.check_same_device("weight", self.weight, "feats", input.feats)
+        check_weight(self.weight, input.feats)
         return on_feats(input, super().forward)
 
 

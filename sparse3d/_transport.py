@@ -3,6 +3,7 @@
 Both ends run one version of the library, so unlike a stored tensor this may hold its classes.
 """
 
+import contextlib
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -22,6 +23,9 @@ from sparse3d_shared._storage import load_sites, store_sites
 from ._framework import TORCH
 
 _ALIGNMENT = 64
+# A queue pickles on a thread that drops what it cannot send, so the receiver would wait for ever.
+# A tensor with bad coords is therefore sent as it is, and raises where it is used.
+_BAD_INPUT = (ValueError, TypeError)
 
 
 def register_transport(cls: type) -> None:
@@ -30,8 +34,9 @@ def register_transport(cls: type) -> None:
 
 
 def _send_tensor(x: SparseBase) -> Any:
-    if x._sites.ops != HOST:
-        return x.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    with contextlib.suppress(*_BAD_INPUT):
+        if x._sites.ops != HOST:
+            return x.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     # The geometry goes as an object of its own, so tensors that share it send it once.
     return _receive_tensor, (type(x), x.__dict__)
 
@@ -53,7 +58,12 @@ class _MapPickler(pickle.Pickler):
 
 
 def _send_geometry(geometry: Geometry) -> Any:
-    sites = geometry.sites()
+    declared = geometry.batch_size, geometry.extent, geometry.min_batch_size
+    try:
+        sites = geometry.sites()
+        stored = store_sites(TORCH, sites, torch.empty(0, device="cpu"))
+    except _BAD_INPUT:
+        return _receive_coords, (geometry._coords, *declared)
     buffers: list[pickle.PickleBuffer] = []
     outline = io.BytesIO()
     _MapPickler(outline, 5, buffer_callback=buffers.append).dump(sites.cache)
@@ -65,15 +75,21 @@ def _send_geometry(geometry: Geometry) -> Any:
     arrays = torch.empty(end, dtype=torch.uint8, device="cpu")
     for span, buffer in zip(spans, buffers, strict=True):
         arrays.numpy()[span] = np.frombuffer(buffer.raw(), np.uint8)
-    return _receive_geometry, (store_sites(TORCH, sites, arrays), outline.getvalue(), arrays, spans)
+    return _receive_geometry, (stored, outline.getvalue(), arrays, spans, declared)
+
+
+def _receive_coords(*arguments: Any) -> Geometry:
+    return Geometry(TORCH, *arguments)
 
 
 def _receive_geometry(
-    stored: dict[str, Any], outline: bytes, arrays: torch.Tensor, spans: list[slice]
+    stored: dict[str, Any], outline: bytes, arrays: torch.Tensor, spans: list[slice], declared: Any
 ) -> Geometry:
     sites = load_sites(TORCH, stored)
     sites.cache = pickle.loads(outline, buffers=[arrays.numpy()[span].data for span in spans])
-    return Geometry.on(TORCH, sites)
+    geometry = Geometry.on(TORCH, sites)
+    geometry.batch_size, geometry.extent, geometry.min_batch_size = declared
+    return geometry
 
 
 ForkingPickler.register(Geometry, _send_geometry)

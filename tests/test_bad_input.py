@@ -34,6 +34,7 @@ def test_other_integer_coordinates_work(fe, backend, dtype):
         ((1, 1), line(0), {"shape": 3}, TypeError, "shape"),
         ((1, 1), line(0), {"shape": (2**20 + 1, 1)}, ValueError, r"2\^20"),
         ((1, 1), line(0), {"scale": 0}, ValueError, "scale"),
+        ((1, 1), line(0), {"scale": np.inf}, ValueError, "scale"),
     ],
 )
 def test_errors_at_construction(fe, feats, coords, options, error, message):
@@ -169,3 +170,50 @@ def test_inputs_are_never_modified(fe, backend):
     fe.SparseTensor.from_tensor_list([x.feats], [x.coords])
     assert (fe.list(x), fe.numpy(x.coords).tolist()) == ([1, 2, 4], coords)
     assert fe.list(weight) == [1] * 27
+
+
+@pytest.mark.parametrize(
+    ("layer", "arguments"),
+    [
+        ("SparseGroupNorm", (2, 6)),
+        ("SparseLayerNorm", (6,)),
+        ("SparseLayerNorm32", (6,)),
+        ("SparseBatchNorm", (6,)),
+        ("SparseMultiHeadRMSNorm", (6, 6)),
+        ("SparseRotaryPositionEmbedder", (6,)),
+    ],
+)
+def test_integer_features_are_refused_and_not_truncated(fe, layer, arguments):
+    x = fe.sparse(np.ones((2, 6, 6)), line(0, 1), dtype="int32")
+    with pytest.raises(TypeError, match="floating-point.*int32"):
+        getattr(fe, layer)(*arguments)(x)
+
+
+@pytest.mark.parametrize("layer", ["SparseLinear", "SparseLayerNorm", "SparseBatchNorm"])
+def test_a_pytorch_layer_of_another_dtype_names_both(layer):
+    torch, sparse3d = pytest.importorskip("torch"), pytest.importorskip("sparse3d")
+    module = getattr(sparse3d, layer)(*[2] * (2 if layer == "SparseLinear" else 1))
+    with pytest.raises(TypeError, match="float32 but feats is torch.float64"):
+        module(sparse3d.VarLenTensor(torch.ones(3, 2).double()))
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "float64"), ("float64", "float32")])
+def test_the_cpu_kernels_refuse_mixed_dtypes(dtypes):
+    torch, sparse3d = pytest.importorskip("torch"), pytest.importorskip("sparse3d")
+    left, right = (torch.ones(27, 1, dtype=getattr(torch, dtype)) for dtype in dtypes)
+    where = torch.from_numpy(line(*range(27))), [3] * 3, [1] * 3
+    with sparse3d.use_backend("cpu"):
+        with pytest.raises(TypeError, match="one floating dtype"):
+            torch.ops.sparse3d.gather_multiply(left, right.view(1, 1, 27, 1), None, *where, False)
+        with pytest.raises(TypeError, match="one floating dtype"):
+            torch.ops.sparse3d.weight_gradient(left, right, *where, 1)
+
+
+def test_attention_settings_are_checked_and_are_no_parameters(fe):
+    options = {"attn_mode": "windowed", "window_size": fe.array([2, 2, 2])}
+    assert len(fe.state(fe.SparseMultiHeadAttention(4, 2, **options))) == 4
+    with pytest.raises(ValueError, match="shift_window"):
+        fe.SparseMultiHeadAttention(4, 2, shift_window=(1, 1), **options)
+    x = fe.sparse(np.ones((2, 4)), line(0, 1))
+    with pytest.raises(ValueError, match=r"context .* \(B, L, 4\)"):
+        fe.SparseMultiHeadAttention(4, 2, type="cross")(x, x.feats)

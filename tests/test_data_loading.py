@@ -68,3 +68,21 @@ def test_pinning_reaches_the_features_and_keeps_the_sites(monkeypatch):
     assert pinned["x"].feats.data_ptr() != batch["x"].feats.data_ptr()
     assert pinned["x"]._sites is batch["x"]._sites
     assert_close(pinned["labels"].feats, batch["labels"].feats)
+
+
+@pytest.mark.parametrize(("batch", "message"), [(-1, "negative"), (2**40, "int32")])
+def test_bad_coords_from_a_worker_raise_at_their_first_use(batch, message):
+    def build(_):
+        return sparse3d.SparseTensor(torch.ones(1, 2), torch.tensor([[batch, 0, 0, 0]]))
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
+    (x,) = DataLoader([0], collate_fn=build, **options)
+    with pytest.raises(ValueError, match=message):
+        sparse3d.SparseConv3d(2, 2, 3)(x)
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, torch.nn.SyncBatchNorm.convert_sync_batchnorm])
+def test_maps_are_prepared_through_every_kind_of_batch_norm(searches, convert):
+    layers = sparse3d.SparseBatchNorm(2, momentum=None), sparse3d.SparseConv3d(2, 2, 3)
+    prepare_maps(sample(5)["x"], convert(torch.nn.Sequential(*layers)))
+    assert len(searches) == 1

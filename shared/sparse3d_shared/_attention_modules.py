@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ._attention import full_attention, rms_normalise, rotate, windowed_self_attention
-from ._checks import check_choice, checked_int, checked_triple
+from ._checks import INT32_MIN, check_choice, checked_int, checked_triple
 from ._framework import Array
 from ._kit import Kit, feats_of, like
+from ._varlen import VarLenBase
 
 Size = int | Sequence[int]
 
@@ -104,11 +105,8 @@ class AttentionBase:
         self.channels, self.num_heads, self.head_dim = channels, num_heads, channels // num_heads
         self.ctx_channels = channels if ctx_channels is None else ctx_channels
         self._type, self.attn_mode = type, attn_mode
-        # Tuples, since MLX would take a list for parameters.
-        self.window_size, self.shift_window = (
-            tuple(size) if isinstance(size, Sequence) else size
-            for size in (window_size, shift_window)
-        )
+        self.window_size = _plain_size("window_size", window_size)
+        self.shift_window = _plain_size("shift_window", shift_window)
         self.use_rope, self.qk_rms_norm = use_rope, qk_rms_norm
         if type == "self":
             self.to_qkv = self._kit.linear(channels, 3 * channels, qkv_bias)
@@ -141,8 +139,11 @@ class AttentionBase:
         """The projection of `x`, as tensors of its kind with (H, D) channels."""
         framework, feats = self._kit.framework, feats_of(x)
         framework.check_array(name, feats)
-        if feats.ndim < 2 or feats.shape[-1] != channels:
-            raise ValueError(f"{name} must have {channels} channels, got {tuple(feats.shape)}.")
+        if feats.ndim != (2 if isinstance(x, VarLenBase) else 3) or feats.shape[-1] != channels:
+            raise ValueError(
+                f"{name} must have {channels} channels, as a tensor with (N, {channels}) features "
+                f"or a dense (B, L, {channels}) array; got {tuple(feats.shape)}."
+            )
         out = projection(feats)
         parts = out.shape[-1] // self.channels
         out = out.reshape((*out.shape[:-1], parts, self.num_heads, self.head_dim))
@@ -163,6 +164,11 @@ class AttentionBase:
             for heads, shift in passes
         ]
         return outs[0] if len(outs) == 1 else xp.concatenate(outs, axis=1)
+
+
+def _plain_size(name: str, size: Any) -> Any:
+    """None, an int or a tuple: MLX would take a list or an array for a parameter."""
+    return size if size is None or isinstance(size, int) else checked_triple(name, size, INT32_MIN)
 
 
 def _check_settings(

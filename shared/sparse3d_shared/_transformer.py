@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ._attention_modules import Size
+from ._checks import checked_int
 from ._framework import Array
 from ._kit import Kit, feats_of, like
 from ._varlen import VarLenBase
@@ -24,7 +25,8 @@ class FeedForwardBase:
 
     def __init__(self, channels: int, mlp_ratio: float = 4.0) -> None:
         super().__init__()
-        self.mlp = self._kit.feed_forward(channels, int(channels * mlp_ratio))
+        hidden = int(checked_int("channels", channels) * mlp_ratio)
+        self.mlp = self._kit.feed_forward(channels, checked_int("channels * mlp_ratio", hidden))
 
     def forward(self, x: Any) -> Any:
         for layer in self.mlp:

@@ -14,7 +14,7 @@ from . import gather_multiply as _forward
 from . import weight_gradient as _backward
 from .search import search
 from .teams import Team
-from .vectors import CONVERTS_FLOAT16
+from .vectors import CONVERTS_FLOAT16, DTYPES
 
 __all__ = ["fold_rows", "gather_multiply", "search", "weight_gradient"]
 
@@ -31,6 +31,7 @@ def gather_multiply(
 ) -> None:
     _check_rows(feats, table.source_count, weight.shape[0] * weight.shape[3])
     _check_rows(out, table.target_count, weight.shape[0] * weight.shape[1])
+    _check_dtypes(precision, (feats, out), weight)
     if table.target_count == 0:
         return
     if precision == "float16" and not CONVERTS_FLOAT16:
@@ -54,6 +55,7 @@ def weight_gradient(
 ) -> None:
     _check_rows(source_feats, table.source_count, out.shape[0] * out.shape[3])
     _check_rows(target_feats, table.target_count, out.shape[0] * out.shape[1])
+    _check_dtypes(precision, (source_feats, target_feats), out)
     dtype = None
     if precision == "float16" and not CONVERTS_FLOAT16:
         precision = dtype = "float32"
@@ -70,6 +72,7 @@ def fold_rows(
     for array, count in zip(operands, counts[: 3 if op == "tied" else 1], strict=True):
         _check_rows(array, count, out.shape[1])
     _check_rows(out, rows.target_count, operands[0].shape[1])
+    _check_dtypes(precision, (*operands, out))
     if out.size == 0:
         return
     if precision == "float16" and not CONVERTS_FLOAT16:
@@ -89,3 +92,14 @@ def _check_rows(feats: np.ndarray, rows: int, channels: int) -> None:
     # The last check before code that has none.
     if feats.shape != (rows, channels):
         raise ValueError(f"A kernel needs features of shape {(rows, channels)}, got {feats.shape}.")
+
+
+def _check_dtypes(precision: str, feats: tuple[np.ndarray, ...], *weights: np.ndarray) -> None:
+    stored = "uint16" if precision == "bfloat16" else precision
+    if (
+        precision not in DTYPES
+        or any(array.dtype != stored for array in feats)
+        or any(array.dtype != DTYPES[precision][1] for array in weights)
+    ):
+        found = ", ".join(array.dtype.name for array in (*feats, *weights))
+        raise TypeError(f"A kernel needs operands of one floating dtype, got {found}. Cast them.")
