@@ -85,3 +85,10 @@ def test_numpy_alone():
 def test_bad_input(fe, change, message):
     with pytest.raises(ValueError, match=message):
         fe.voxelize(**{"points": np.zeros((2, 3)), "feats": None, "voxel_size": 1} | change)
+
+
+@pytest.mark.parametrize(("reduce", "expected"), [("max", 65535), ("sum", 65540)])
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+def test_unsigned_intensities(fe, dtype, reduce, expected):
+    intensities = fe.array(np.array([[5], [65535]], dtype))
+    assert fe.list(fe.voxelize(np.zeros((2, 3)), intensities, 1, reduce=reduce)[0]) == [expected]

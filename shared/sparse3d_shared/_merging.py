@@ -37,6 +37,10 @@ class Merge:
         """One row per site. Differentiable, and repeatable since each row is read once."""
         if reduce == "sum":
             feats = summable(framework, feats)
+        elif reduce == "max" and str(feats.dtype) in ("torch.uint16", "torch.uint32"):
+            # LAS intensities and colours are uint16, of which PyTorch has no maximum.
+            wide = self.apply(framework, framework.astype(feats, framework.xp.int64), reduce)
+            return framework.astype(wide, feats.dtype)
         if reduce != "mean":
             return fold_stock(framework, reduce, self.rows, feats)
         if not framework.is_floating(feats):
