@@ -74,6 +74,11 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(fe, tiles, tmp_path, monk
         assert_array_equal(broken[key], value, err_msg=key)
     with pytest.raises(SystemExit, match="widths"):
         train(fe, tiles, tmp_path / "broken", "--widths", "4")
+    (progress,) = (tmp_path / "broken").glob("progress-*")
+    for damaged in (b"", progress.read_bytes()[:200]):
+        progress.write_bytes(damaged)
+        with pytest.raises(SystemExit, match=f"Cannot resume from .*{progress.name}"):
+            train(fe, tiles, tmp_path / "broken")
 
 
 @pytest.mark.parametrize(

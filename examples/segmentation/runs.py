@@ -50,6 +50,16 @@ def model_metadata(options: argparse.Namespace) -> dict[str, str]:
     return {"widths": json.dumps(options.widths), "voxel_size": json.dumps(options.voxel_size)}
 
 
+@contextmanager
+def resuming(progress: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each framework's loader raises many kinds.
+        raise SystemExit(
+            f"Cannot resume from {progress}: {error!r}. Delete it to start again."
+        ) from error
+
+
 def check_resumable(stored: dict[str, str], options: argparse.Namespace) -> None:
     for key, value in model_metadata(options).items():
         if stored[key] != value:

@@ -50,12 +50,13 @@ def main(arguments: list[str] | None = None) -> None:
     progress: Path = options.out / "progress-mlx.safetensors"
     done, metadata = 0, runs.model_metadata(options)
     if progress.exists():
-        stored: Any = mx.load(str(progress), return_metadata=True)
-        runs.check_resumable(stored[1], options)
-        state = tree_unflatten(list(stored[0].items()))
-        model.update(state["model"])
-        optimizer.state = state["optimizer"]
-        done = optimizer.step.item()
+        with runs.resuming(progress):
+            stored: Any = mx.load(str(progress), return_metadata=True)
+            runs.check_resumable(stored[1], options)
+            state = tree_unflatten(list(stored[0].items()))
+            model.update(state["model"])
+            optimizer.state = state["optimizer"]
+            done = optimizer.step.item()
 
     loss_and_grads = nn.value_and_grad(model, loss_of)
     bar = trange(done, options.steps, initial=done, total=options.steps, disable=not is_first_rank)

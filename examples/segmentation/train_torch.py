@@ -49,11 +49,12 @@ def train(options: argparse.Namespace, device: torch.device, is_first_rank: bool
     progress: Path = options.out / "progress-torch.pt"
     done, metadata = 0, runs.model_metadata(options)
     if progress.exists():
-        state = torch.load(progress, device, weights_only=True)
-        runs.check_resumable(state["metadata"], options)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        done = state["done"]
+        with runs.resuming(progress):
+            state = torch.load(progress, device, weights_only=True)
+            runs.check_resumable(state["metadata"], options)
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
+            done = state["done"]
     replica: torch.nn.Module = model
     if distributed.is_initialized():
         replica = torch.nn.parallel.DistributedDataParallel(model)
