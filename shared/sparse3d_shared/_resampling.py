@@ -47,6 +47,12 @@ class Rule(ABC):
         box = self._output_box(parent, extent)
         if box is None:
             return ops.full((0, 4), 0, "int32")
+        keys = self._keys(parent, box)
+        check_row_count("The layer's output", len(keys))
+        return box.coords(ops, keys)
+
+    def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
+        ops = parent.ops
         coords = ops.astype(parent.coords, "int64")
         axes = [
             [
@@ -61,9 +67,7 @@ class Rule(ABC):
             if len(pending) > _CANDIDATES_PER_MERGE:
                 pending = [ops.distinct_keys(ops.xp.concatenate(pending))]
             pending.append(ops.xp.where(has_x & has_y & has_z, sample_keys + x + y + z, -1))
-        keys = ops.distinct_keys(ops.xp.concatenate(pending))
-        check_row_count("The layer's output", len(keys))
-        return box.coords(ops, keys)
+        return ops.distinct_keys(ops.xp.concatenate(pending))
 
     def _output_box(self, parent: SiteIndex, extent: Triple | None) -> Box | None:
         lows, highs = [], []
@@ -86,6 +90,10 @@ class Covering(Rule):
 
     def extent(self, parent_extent: Triple) -> Triple:
         return self.window.output_extent(parent_extent)
+
+    def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
+        keys = parent.ops.fused("covering_keys", box, parent.coords, self.window)
+        return super()._keys(parent, box) if keys is None else keys
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
         kernel, stride, padding, dilation = self.window.axes()[axis]
