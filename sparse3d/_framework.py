@@ -49,6 +49,9 @@ class DevicePlanOps(PlanOps):
     def full(self, shape: Sequence[int], value: int, dtype: str = "int64") -> torch.Tensor:
         return torch.full(tuple(shape), value, dtype=getattr(torch, dtype), device=self.device)
 
+    def take(self, array: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return array.index_select(0, rows)
+
     def equal(self, left: torch.Tensor, right: torch.Tensor) -> bool:
         return torch.equal(left, right)
 

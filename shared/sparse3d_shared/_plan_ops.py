@@ -51,6 +51,10 @@ class PlanOps:
     def full(self, shape: Sequence[int], value: int, dtype: str = "int64") -> PlanArray:
         return np.full(shape, value, dtype)
 
+    def take(self, array: PlanArray, rows: PlanArray) -> PlanArray:
+        """`array[rows]`. NumPy's indexing is several times slower on short rows."""
+        return array.take(rows, axis=0)
+
     def equal(self, left: PlanArray, right: PlanArray) -> bool:
         return np.array_equal(left, right)
 

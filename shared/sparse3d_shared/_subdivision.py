@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from ._cache import Cache
-from ._checks import MAX_TAPS, Triple, check_row_count, checked_triple
+from ._checks import INT32_MAX, MAX_TAPS, Triple, check_row_count, checked_triple
 from ._convolution import scale_after, scale_before
 from ._keys import check_int32_range
 from ._plan_ops import PlanArray, PlanOps
@@ -105,11 +107,15 @@ class _Blocks:
 
     def fine_coords(self, coarse: SiteSet, factor: Triple) -> PlanArray:
         ops, parents = self.ops, self.places // self.size
-        coords, slots = ops.astype(coarse.coords[parents], "int64"), self.places % self.size
-        for column, size in enumerate(factor, start=1):
-            coords[:, column] = coords[:, column] * size + slots % size
-            slots = slots // size
-        if len(coords):
+        offsets = np.array([(0, *cell[::-1]) for cell in np.ndindex(*factor[::-1])], np.int32)
+        lows, highs = coarse.bounds()
+        # int32 is several times faster, and exact unless a block may reach past its range.
+        is_far = (max(-min(lows), *highs) + 1) * max(factor) > INT32_MAX
+        corners = ops.astype(coarse.coords, "int64" if is_far else "int32")
+        corners = corners * ops.adopt(np.array([1, *factor], np.int32))
+        coords = ops.take(corners, parents)
+        coords += ops.take(ops.adopt(offsets), self.places - parents * self.size)
+        if is_far and len(coords):
             remedy = "Move the input nearer the origin."
             check_int32_range("Output coordinates", *ops.column_bounds(coords), remedy)
         return ops.astype(coords, "int32")
