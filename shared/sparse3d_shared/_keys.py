@@ -41,6 +41,9 @@ class Box:
         """The keys of (N, 4) coordinates; meaningless for those outside the box."""
         if (keys := ops.fused("keys", self, coords)) is not None:
             return keys
+        if len(coords) > ops.chunk_rows:  # Nine passes over each piece, while it is in cache.
+            starts = range(0, len(coords), ops.chunk_rows)
+            return ops.xp.concatenate([self.keys(ops, coords[n : n + starts.step]) for n in starts])
         keys = ops.astype(coords[:, 0], "int64") * self.sizes[1]
         for column in (1, 2, 3):
             keys += coords[:, column]

@@ -10,6 +10,7 @@ from ._cache import Cache
 from ._framework import Array, Framework
 from ._neighbours import NeighbourTable
 from ._plan_ops import PlanArray, PlanOps
+from ._sample_math import cached_array
 
 
 class RowMap:
@@ -29,13 +30,17 @@ class RowMap:
         self.ops = ops
         self.starts, self.sources, self.weights = starts, ops.astype(sources, "int32"), weights
         self.target_count, self.source_count = len(starts) - 1, source_count
+        self.is_picking = False  # Known to have one unweighted source for each target.
         self.cache = Cache()  # Nothing in it may refer to this map.
         self._transpose_of: Callable[[], RowMap | None] = lambda: None
 
     @classmethod
     def picking(cls, ops: PlanOps, sources: PlanArray, source_count: int) -> "RowMap":
         """One source for each target."""
-        return cls(ops, ops.arange(len(sources) + 1), ops.copy(sources), source_count)
+        owned = ops.copy(ops.astype(sources, "int32"))
+        rows = cls(ops, ops.arange(len(sources) + 1), owned, source_count)
+        rows.is_picking = True
+        return rows
 
     @classmethod
     def of_table(cls, table: NeighbourTable) -> "RowMap":
@@ -130,6 +135,9 @@ def fold_stock(framework: Framework, op: str, rows: RowMap, feats: Array, *sides
     `op` is "sum", "max" or "tied". The last takes an array for the sources and one for the targets
     as `sides`, and sums only the elements where the two are equal.
     """
+    if rows.is_picking and not sides:
+        sources = cached_array(framework, rows, "sources", feats, lambda: rows.sources)
+        return framework.take(feats, sources)
     xp, channels = framework.xp, tuple(feats.shape[1:])
     is_floating, spread = framework.is_floating(feats), (1,) * len(channels)
     is_double = feats.itemsize == 8
