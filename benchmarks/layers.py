@@ -44,9 +44,12 @@ def checked_feats(name: str, layer: torch.nn.Module, x: SparseTensor) -> torch.T
 
 def time_over_copy(sites: str, name: str, layer: Any, x: SparseTensor, rounds: int) -> float:
     larger = max(x.feats, checked_feats(name, layer, x), key=torch.numel)
-    times = race({"layer": lambda: layer(x), "copy": larger.clone}, rounds)
+    # A fresh copy mostly waits for page faults, so one into memory in use is timed too.
+    used = larger.clone()
+    rivals = {"layer": lambda: layer(x), "copy": larger.clone, "warm": lambda: used.copy_(larger)}
+    times = race(rivals, rounds)
     ratio = times["layer"] / times["copy"]
-    print_row(sites, name, times["layer"] * 1e3, times["copy"] * 1e3, ratio)
+    print_row(sites, name, *(seconds * 1e3 for seconds in times.values()), ratio)
     return ratio
 
 
@@ -80,7 +83,7 @@ def main() -> None:
 
     print(describe_machine("torch", "numba"))
     print(f"{torch.get_num_threads()} threads, {options.channels} float32 channels; in ms")
-    print_header("Sites", "Layer", "Time", "Copy", "Ratio")
+    print_header("Sites", "Layer", "Time", "Copy", "Copy into used memory", "Over the copy")
     ratios = [
         time_over_copy(sites, name, *case, options.rounds)
         for sites, x in inputs.items()

@@ -42,7 +42,10 @@ class TorchTracer(Tracer):
             return
         if coords is None:
             coords = geometry.sites().coords
-            coords = coords if isinstance(coords, torch.Tensor) else torch.from_numpy(coords)
+            # A storage of its own: one that the site set held would never leave `_recent`.
+            coords = (
+                coords.clone() if isinstance(coords, torch.Tensor) else torch.from_numpy(coords)
+            )
         geometry.traced_coords = coords
         if not self.is_tracing():
             _geometries[id(coords)] = geometry

@@ -46,8 +46,8 @@ def _positive(kind: type) -> Callable[[str], Any]:
 
 
 def model_metadata(options: argparse.Namespace) -> dict[str, str]:
-    """What a predictor needs to rebuild the model."""
-    return {"widths": json.dumps(options.widths), "voxel_size": json.dumps(options.voxel_size)}
+    """What a predictor needs to rebuild the model, and what a resumed run must repeat."""
+    return {key: json.dumps(getattr(options, key)) for key in ("widths", "voxel_size", "hold_out")}
 
 
 @contextmanager
