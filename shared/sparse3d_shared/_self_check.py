@@ -15,6 +15,7 @@ import numpy as np
 from . import _first_run
 from ._backends import BACKEND_NAMES, BackendBroken, BackendUnfit, BackendWarning, use_backend
 from ._framework import Array
+from ._shells import sphere_shell
 from ._version import __version__
 
 # The operands are eighths, whose sums float32 holds exactly. Only the last rounding may err.
@@ -57,8 +58,8 @@ def main(
     resolution = parser.parse_args(argv).resolution
     if not 2 <= resolution <= 512:
         parser.error(f"--resolution must be from 2 to 512, got {resolution}")
-    shell = _Case(_sphere_shell(resolution), _TIMED_CHANNELS, _TIMED_CHANNELS, 1)
-    cases = [_Case(_sphere_shell(4 if layer[0] > 256 else 10), *layer) for layer in _LAYERS]
+    shell = _Case(sphere_shell(resolution), _TIMED_CHANNELS, _TIMED_CHANNELS, 1)
+    cases = [_Case(sphere_shell(4 if layer[0] > 256 else 10), *layer) for layer in _LAYERS]
 
     print(f"sparse3d {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(_version(package) for package in (*packages, "numpy", "numba")))
@@ -110,13 +111,6 @@ def _report(device: Device, name: str, dtype: str, cases: list["_Case"], shell: 
         result = f"{'unavailable' if passed else 'FAILED'}: {' '.join(str(detail).split())}"
     print(f"| {name} | {dtype} | {result} | {milliseconds} |", flush=True)
     return passed
-
-
-def _sphere_shell(resolution: int) -> np.ndarray:
-    x, y, z = np.ogrid[:resolution, :resolution, :resolution]
-    squares = np.square(np.arange(resolution, dtype=np.float32) + 0.5 - resolution / 2)
-    depth = resolution / 2 - np.sqrt(squares[x] + squares[y] + squares[z])
-    return np.argwhere(((depth >= 0) & (depth <= 1.25))[None])
 
 
 class _Case:
