@@ -9,8 +9,8 @@ from torch import nn
 
 import sparse3d
 from benchmarks.measure import print_header, print_row, print_summary, race
-from benchmarks.networks import ADAPTER, cases, check_rows, infer, parse_options
-from benchmarks.spconv_networks import Scene, calibrate
+from benchmarks.networks import ADAPTER, cases, check_rows, infer, parse_options, train
+from benchmarks.spconv_networks import calibrate
 from sparse3d.convert import load_foreign_weights
 
 
@@ -49,11 +49,6 @@ NATIVE = SimpleNamespace(
     SparseSequential=sparse3d.SparseSequential,
     Identity=nn.Identity,
 )
-
-
-def train(network: nn.Module, spconv: Any, scene: Scene) -> None:
-    network.zero_grad()
-    network(scene.tensor(spconv)).features.square().mean().backward()
 
 
 def main() -> None:

@@ -1,40 +1,15 @@
-"""What users would run without sparse3d. None of it uses the library."""
+"""spconv's submanifold layer, to race against."""
 
-import itertools
+import importlib.util
 from typing import Any
 
 import numpy as np
 import torch
 
-
-class PlainConvolution:
-    """A 3x3x3 submanifold layer as `index_select`, matmul and `index_add_` for each tap."""
-
-    def __init__(self, coords: np.ndarray) -> None:
-        cells = coords.astype(np.int64) - coords.min(0) + 1
-        grid = tuple(cells.max(0) + 2)
-        keys = np.ravel_multi_index(tuple(cells.T), grid)
-        order = np.argsort(keys)
-        self.pairs = []
-        for offset in itertools.product((0,), *[(-1, 0, 1)] * 3):
-            wanted = np.ravel_multi_index(tuple((cells + offset).T), grid)
-            rows = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
-            targets = np.flatnonzero(keys[rows] == wanted)
-            self.pairs.append((torch.from_numpy(rows[targets]), torch.from_numpy(targets)))
-        self.pair_count = sum(len(targets) for _, targets in self.pairs)
-
-    def forward(self, feats: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        out = feats.new_zeros(len(feats), len(weight))
-        for (sources, targets), matrix in zip(
-            self.pairs, weight.flatten(1, 3).unbind(1), strict=True
-        ):
-            out.index_add_(0, targets, feats.index_select(0, sources) @ matrix.T)
-        return out
+HAS_SPCONV = importlib.util.find_spec("spconv") is not None
 
 
 class Spconv:
-    """spconv's submanifold layer on the same sites."""
-
     def __init__(self, coords: np.ndarray) -> None:
         import spconv.pytorch
 
@@ -57,9 +32,13 @@ class Spconv:
             True,
         )
 
-    def cached_forward(self, feats: torch.Tensor, weight: torch.Tensor) -> Any:
+    def forward(self, feats: torch.Tensor, weight: torch.Tensor, cached: bool) -> Any:
+        """A function that runs the layer, and builds its map too unless that is `cached`."""
         layer = self._api.SubMConv3d(feats.shape[1], len(weight), 3, bias=False, indice_key="map")
         layer.requires_grad_(False).weight.copy_(weight)
-        x = self._api.SparseConvTensor(feats, self._indices, self._shape, self._batch_size)
-        x = layer(x).replace_feature(feats)
-        return lambda: layer(x).features
+
+        def fresh() -> Any:
+            return self._api.SparseConvTensor(feats, self._indices, self._shape, self._batch_size)
+
+        x = layer(fresh()).replace_feature(feats)
+        return lambda: layer(x if cached else fresh()).features

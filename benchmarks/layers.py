@@ -1,16 +1,13 @@
 """Resampling and pooling beside a plain copy, and depthwise beside full convolution, on the CPU."""
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 import sparse3d
-from benchmarks.cpu import check
-from benchmarks.measure import describe_machine, print_header, print_row, print_summary, race
-from benchmarks.workloads import load_workloads
+from benchmarks.measure import check, describe_machine, print_header, print_row, print_summary, race
+from benchmarks.workloads import load_workloads, workload_parser
 from sparse3d import SparseTensor
 
 
@@ -71,11 +68,8 @@ def random_tensor(coords: np.ndarray, channels: int) -> SparseTensor:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, help=".npz files with (N, 4) `coords`")
-    parser.add_argument("--only", nargs="+", help="the workloads to take from the folder")
+    parser = workload_parser(__doc__, rounds=9)
     parser.add_argument("--channels", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     torch.manual_seed(0)
     workloads = load_workloads(options.folder, options.only).items()

@@ -1,5 +1,6 @@
-"""Timing rivals fairly, and printing the results."""
+"""Checking results, timing rivals fairly, and printing tables."""
 
+import ctypes
 import os
 import platform
 import statistics
@@ -8,6 +9,16 @@ from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+
+
+def check(name: str, actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
+    """Stop unless two CPU arrays agree, relative to the RMS of the expected one."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    error = float(np.abs(actual - expected).max() / np.sqrt(np.square(expected).mean()))
+    if actual.shape != expected.shape or not error < tolerance:
+        raise SystemExit(f"Wrong result: {name} is off by {error:.2g} of its RMS.")
 
 
 def race(rivals: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -20,6 +31,22 @@ def race(rivals: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, floa
             run()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def peak_growth(run: Callable[[], Any]) -> int | None:
+    """How many bytes the process's resident memory grows by at its peak. None except with glibc."""
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    ctypes.CDLL(None).malloc_trim(0)  # Freed memory would be used again unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory_status("VmRSS")
+    run()
+    return memory_status("VmHWM") - before
+
+
+def memory_status(field: str) -> int:
+    """A size from Linux's status page of this process, in bytes."""
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def print_header(*columns: str) -> None:

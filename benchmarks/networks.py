@@ -1,39 +1,37 @@
-"""Inference of whole networks on real spconv and on the adapter, with maps built on every pass."""
+"""Whole networks beside spconv and plain PyTorch, with maps built on every pass."""
 
 import argparse
-import importlib.util
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
-from benchmarks.cpu import check
-from benchmarks.measure import describe_machine, print_header, print_row, race
+from benchmarks import plain
+from benchmarks.baselines import HAS_SPCONV
+from benchmarks.measure import check, describe_machine, print_header, print_row, race
 from benchmarks.spconv_networks import Detector, Scene, UNet, calibrate, sorted_rows
-from benchmarks.workloads import load_workloads, sphere_shell
+from benchmarks.workloads import load_workloads, sphere_shell, workload_parser
 from sparse3d.compat import _spconv
 
 # What `install("spconv")` serves, taken directly so that the real one can be imported beside it.
 ADAPTER = SimpleNamespace(**_spconv.modules()["spconv.pytorch"])
 NETWORKS = {"U-Net": (UNet, ["aerial", "bust256"]), "Detector": (Detector, ["street"])}
+# The network's name, the workload's, a function from a module to the network, and its input.
+Case = tuple[str, str, Callable[..., Any], Scene]
 
 
 def parse_options(description: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("folder", nargs="?", type=Path, help="holds aerial, bust256 and street.npz")
-    parser.add_argument("--only", nargs="+", help="other workloads of the folder, for each network")
+    parser = workload_parser(description, rounds=5)
     parser.add_argument("--resolution", type=int, default=128, help="of the shell, with no folder")
     parser.add_argument("--widths", nargs="+", type=int, help="the channels of each stage")
-    parser.add_argument("--rounds", type=int, default=5)
     return parser.parse_args()
 
 
-def cases(options: argparse.Namespace) -> Iterator[tuple[str, str, Callable[..., Any], Scene]]:
-    """The network's name, the workload's, a function from a module to the network, its input."""
+def cases(options: argparse.Namespace) -> Iterator[Case]:
     torch.manual_seed(0)
     print(describe_machine("torch", "numba", "spconv"))
     print(f"{torch.get_num_threads()} threads, float32; in ms")
@@ -53,6 +51,11 @@ def infer(network: nn.Module, spconv: Any, scene: Scene) -> tuple[torch.Tensor, 
     return out.indices.clone(), out.features  # The adapter keeps maps while their indices live.
 
 
+def train(network: nn.Module, spconv: Any, scene: Scene) -> None:
+    network.zero_grad()
+    network(scene.tensor(spconv)).features.square().mean().backward()
+
+
 def check_rows(name: str, actual: tuple[Any, Any], expected: tuple[Any, Any]) -> None:
     (indices, features), (wanted_indices, wanted) = sorted_rows(*actual), sorted_rows(*expected)
     if not torch.equal(indices, wanted_indices):
@@ -60,29 +63,60 @@ def check_rows(name: str, actual: tuple[Any, Any], expected: tuple[Any, Any]) ->
     check(name, features, wanted)
 
 
-def main() -> None:
-    options = parse_options(__doc__)
-    if importlib.util.find_spec("spconv") is None:
-        raise SystemExit("This comparison needs spconv: pip install spconv==2.3.8")
+def race_inference(case: Case, rounds: int) -> dict[str, float]:
     import spconv.pytorch as real
 
-    threads, all_cases = torch.get_num_threads(), list(cases(options))
-    print_header("Network", "Sites", "Voxels", "Adapter", "spconv", "Speed over spconv")
-    for name, workload, build, scene in all_cases:
-        ours, theirs = build(ADAPTER), build(real).eval()
-        calibrate(ours, scene.tensor(ADAPTER))
-        theirs.load_state_dict(ours.state_dict())
-        rivals: dict[str, Callable[[], Any]] = {
-            "ours": partial(infer, ours, ADAPTER, scene),
-            "spconv": partial(infer, theirs, real, scene),
-        }
-        torch.set_num_threads(1)  # spconv's CPU results are right only on one thread.
-        expected = rivals["spconv"]()
-        torch.set_num_threads(threads)
-        check_rows(f"the {name} on {workload}", rivals["ours"](), expected)
-        times = race(rivals, options.rounds)
-        ms = times["ours"] * 1e3, times["spconv"] * 1e3
-        print_row(name, workload, len(scene.indices), *ms, ms[1] / ms[0])
+    name, workload, build, scene = case
+    ours, theirs = build(ADAPTER), build(real).eval()
+    calibrate(ours, scene.tensor(ADAPTER))
+    theirs.load_state_dict(ours.state_dict())
+    rivals: dict[str, Callable[[], Any]] = {
+        "ours": partial(infer, ours, ADAPTER, scene),
+        "rival": partial(infer, theirs, real, scene),
+    }
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # spconv's CPU results are right only on one thread.
+    expected = rivals["rival"]()
+    torch.set_num_threads(threads)
+    check_rows(f"the {name} on {workload}", rivals["ours"](), expected)
+    return race(rivals, rounds)
+
+
+def race_training(case: Case, rounds: int) -> dict[str, float]:
+    """Forward, backward and an update, beside the same network in stock PyTorch."""
+    name, workload, build, scene = case
+    ours, theirs = build(ADAPTER), build(plain)
+    theirs.load_state_dict(ours.state_dict())
+    sides = {"ours": (ours, ADAPTER), "rival": (theirs, plain)}
+    # In float64: rounding flips a few ReLUs, which moves float32 gradients by a percent.
+    exact = copy.copy(scene)
+    exact.features = scene.features.double()
+    for network, spconv in sides.values():
+        train(network.double(), spconv, exact)
+    for (path, actual), expected in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        check(f"the gradient of {path} in the {name} on {workload}", actual.grad, expected.grad)
+
+    def step(network: nn.Module, spconv: Any) -> None:
+        train(network, spconv, scene)
+        torch.optim.SGD(network.parameters(), lr=1e-3).step()
+
+    rivals = {side: partial(step, net.float(), spconv) for side, (net, spconv) in sides.items()}
+    return race(rivals, rounds)
+
+
+def main() -> None:
+    options = parse_options(__doc__)
+    all_cases = list(cases(options))
+    print_header("Network", "Sites", "Pass", "Rival", "sparse3d", "Rival's time", "Speed-up")
+    passes = [("Inference", "spconv", race_inference, case) for case in all_cases if HAS_SPCONV]
+    passes += [
+        ("Training step", "plain PyTorch", race_training, case)
+        for case in all_cases
+        if case[0] == "U-Net"
+    ]
+    for label, rival, run, case in passes:
+        ours, theirs = run(case, options.rounds).values()
+        print_row(*case[:2], label, rival, ours * 1e3, theirs * 1e3, theirs / ours)
 
 
 if __name__ == "__main__":

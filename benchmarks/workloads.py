@@ -1,10 +1,19 @@
 """Sites to measure on: generated sphere shells, or a folder of recorded ones."""
 
+import argparse
 from pathlib import Path
 
 import numpy as np
 
 from sparse3d_shared._shells import sphere_shell
+
+
+def workload_parser(description: str, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", nargs="?", type=Path, help=".npz files with (N, 4) `coords`")
+    parser.add_argument("--only", nargs="+", help="the workloads to take from the folder")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    return parser
 
 
 def load_workloads(folder: Path | None, names: list[str] | None = None) -> dict[str, np.ndarray]:
