@@ -7,6 +7,7 @@ import torch
 
 from sparse3d_shared._backends import Backend, BackendUnfit
 from sparse3d_shared._cpu import load_kernels
+from sparse3d_shared._cpu.memory import aligned_empty
 from sparse3d_shared._cpu.teams import OpenMPTeam
 from sparse3d_shared._keys import SiteIndex
 from sparse3d_shared._neighbours import NeighbourTable
@@ -86,9 +87,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     size = torch.Size(shape).numel() * dtype.itemsize
     if size < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    storage = torch.from_numpy(aligned_empty(size, np.uint8)).untyped_storage()
     # Not a view of another tensor, which autograd would forbid editing in place.
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
 

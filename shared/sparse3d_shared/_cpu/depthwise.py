@@ -7,7 +7,7 @@ import numpy as np
 from .._neighbours import NeighbourTable
 from .jobs import (
     Job,
-    aligned_empty,
+    Scratch,
     array_argument,
     claim_task,
     claim_worker,
@@ -15,9 +15,9 @@ from .jobs import (
     finish_task,
     int_argument,
     scratch_argument,
-    worker_scratch,
 )
-from .pairs import collect_pairs
+from .memory import aligned_empty
+from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
 from .row_folders import fold
 from .teams import Team
 from .vectors import DTYPES
@@ -47,7 +47,7 @@ def gather_multiply(
     packed[taps] = 0 if bias is None else bias
     tasks = -(-rows // _ROWS_PER_TASK)
     workers = min(team.threads_for(rows, taps, weight.size), tasks)
-    lists = worker_scratch(workers, 2 * taps, np.int32)
+    lists = Scratch(2 * taps, np.int32)
     kernel = compiled(_depthwise_kernel, precision)
     Job(kernel, tasks, workers, feats, packed, table.entries, out, lists, taps, channels).run(team)
 
@@ -100,8 +100,9 @@ def weight_gradient(
         ranges,
         workers,
         *(target_feats, source_feats, table.entries, copies),
-        worker_scratch(workers, 2 * _STRETCH, np.int64),
+        Scratch(2 * _STRETCH, np.int64),
         *(rows, ranges, taps, channels),
+        pair_scratch(_STRETCH),
     ).run(team)
     with np.errstate(all="ignore"):
         out[:, 0, :, 0] = copies.sum(0, np.float64).T
@@ -119,13 +120,21 @@ def _depthwise_gradient_kernel(precision: str) -> Any:
         sources = scratch_argument(job, 4, np.int64, worker)
         row_count, ranges = int_argument(job, 5), int_argument(job, 6)
         taps, channels, targets = int_argument(job, 7), int_argument(job, 8), sources[_STRETCH:]
+        lists, at = scratch_argument(job, 9, np.int64, worker), np.uint64
         task = claim_task(job)
         while task >= 0:
             end = row_count * (task + 1) // ranges
             for first in range(row_count * task // ranges, end, _STRETCH):
                 rows, stretch = min(_STRETCH, end - first), target_feats[first * channels :]
                 for tap in range(taps):
-                    pairs = collect_pairs(table, taps, tap, first, rows, sources, 1, targets, 1)
+                    if tap % TAPS_AT_ONCE == 0:
+                        end_tap = min(tap + TAPS_AT_ONCE, taps)
+                        collect_pairs(table, taps, tap, end_tap, first, rows, 1, lists)
+                    first_pair, end_pair = list_bounds(lists, tap % TAPS_AT_ONCE)
+                    pairs = end_pair - first_pair
+                    for number in range(pairs):
+                        pair = lists[at(first_pair + number)]
+                        sources[number], targets[number] = pair & SOURCE_MASK, pair >> 32
                     copy = (task * taps + tap) * channels
                     fold(
                         "product", 0, pairs, channels,

@@ -9,17 +9,17 @@ import functools
 import hashlib
 from collections.abc import Callable
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from .memory import CACHE_LINE
 from .teams import Team
 
 _NEXT_WORKER, _NEXT_TASK, _FINISHED, _TASKS, _WORKERS, _ARGUMENTS = range(6)
-_CACHE_LINE = 64
 _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -45,16 +45,35 @@ def _source_digest() -> str:
     return digest.hexdigest()[:12]
 
 
-class Job:
-    """A kernel with its arguments: ints, and arrays that it sees flat, in memory order."""
+class Scratch(NamedTuple):
+    """An argument of `size` uninitialised elements for each worker, on cache lines of its own."""
 
-    def __init__(self, kernel: Any, tasks: int, workers: int, *arguments: int | np.ndarray) -> None:
-        words = [0, 0, 0, tasks, workers]
+    size: int
+    dtype: Any
+
+
+class Job:
+    """A kernel with its arguments: ints, scratch, and arrays that it sees flat, in memory order."""
+
+    def __init__(
+        self, kernel: Any, tasks: int, workers: int, *arguments: int | np.ndarray | Scratch
+    ) -> None:
+        words, scratch_words, scratch_bytes = [0, 0, 0, tasks, workers], [], 0
         for argument in arguments:
             if isinstance(argument, np.ndarray):
                 words += argument.ctypes.data, argument.size
+            elif isinstance(argument, Scratch):
+                size = workers * -(-argument.size // CACHE_LINE) * CACHE_LINE
+                scratch_words.append(len(words))
+                words += scratch_bytes, size
+                scratch_bytes += size * np.dtype(argument.dtype).itemsize
             else:
                 words += argument, 0
+        # One allocation for all scratch: each costs as much as multiplying a few hundred pairs.
+        self._scratch = np.empty(scratch_bytes + CACHE_LINE, np.uint8)
+        start = -(-self._scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
+        for word in scratch_words:
+            words[word] += start
         self._words = np.array(words, np.int64)
         # A helper thread holds the job, so its arrays outlive an interrupted caller.
         self._kernel, self._arguments = kernel, arguments
@@ -68,19 +87,6 @@ class Job:
         # A C function cannot raise; it prints the error and returns early.
         if self._words[_FINISHED] != self._words[_TASKS]:
             raise RuntimeError("A sparse3d CPU kernel stopped early. Please report this as a bug.")
-
-
-def aligned_empty(size: int, dtype: Any) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector load straddles two."""
-    length = size * np.dtype(dtype).itemsize
-    raw = np.empty(length + _CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % _CACHE_LINE
-    return raw[start : start + length].view(dtype)
-
-
-def worker_scratch(workers: int, size: int, dtype: Any) -> np.ndarray:
-    """`size` uninitialised elements for each worker, on cache lines of its own."""
-    return aligned_empty(workers * (-(-size // _CACHE_LINE) * _CACHE_LINE), dtype)
 
 
 @intrinsic
@@ -113,7 +119,7 @@ def array_argument(job: Any, position: int, dtype: Any) -> np.ndarray:
 
 @numba.njit
 def scratch_argument(job: Any, position: int, dtype: Any, worker: int) -> np.ndarray:
-    """This worker's part of a `worker_scratch` array."""
+    """This worker's part of a `Scratch` argument."""
     scratch = array_argument(job, position, dtype)
     size = len(scratch) // job[_WORKERS]
     return scratch[worker * size : (worker + 1) * size]

@@ -1,28 +1,84 @@
-"""Turning a column of a table into the list of its present pairs."""
+"""Turning a block of a table into each tap's list of the pairs that exist.
+
+A pair is an int64: the source row in its low half, and the target in its high half. One scratch
+array holds the lists of up to `TAPS_AT_ONCE` taps, after as many words for where each one ends.
+"""
+
+from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
+
+from .jobs import Scratch
+from .vectors import buffered, prefetch
+
+TAPS_AT_ONCE = 32
+SOURCE_MASK = (1 << 32) - 1
+# Prefetching reads this far past the end of a list.
+_SLACK = 16
+_ROWS_AHEAD = 16
+
+
+def pair_scratch(rows: int) -> Scratch:
+    """Room for the lists of up to `rows` rows."""
+    # An odd number of cache lines for each list, so that they spread over the cache's sets.
+    pitch = (-(-(rows + _SLACK) // 8) | 1) * 8
+    return Scratch(TAPS_AT_ONCE * (1 + pitch), np.int64)
 
 
 @numba.njit(forceinline=True)
+def list_bounds(lists: np.ndarray, number: int) -> tuple[int, int]:
+    """Where the list of the `number`th collected tap starts and ends."""
+    return TAPS_AT_ONCE + number * (len(lists) // TAPS_AT_ONCE - 1), lists[number]
+
+
+@numba.njit
 def collect_pairs(
     table: np.ndarray,
     taps: int,
-    tap: int,
+    first_tap: int,
+    end_tap: int,
     first_row: int,
     rows: int,
-    sources: np.ndarray,
-    source_pitch: int,
-    targets: np.ndarray,
     target_pitch: int,
-) -> int:
-    """Write the element offsets of each pair's rows, the targets' from `first_row`; count them."""
-    # Unsigned indices spare Numba's test for negative ones, and no branch is there to mispredict.
-    count = np.uint64(0)
-    entry = first_row * taps + tap
+    lists: np.ndarray,
+) -> None:
+    """List the pairs of some taps. The target is `(row - first_row) * target_pitch`."""
+    at = np.uint64  # Unsigned indices spare Numba's test for negative ones.
+    for number in range(TAPS_AT_ONCE):
+        lists[number] = list_bounds(lists, number)[0]
+    wanted = (1 << (end_tap - first_tap)) - 1
     for row in range(rows):
-        source = table[np.uint64(entry + row * taps)]
-        sources[count] = source * source_pitch
-        targets[count] = row * target_pitch
-        count += np.uint64(source >= 0)
-    return np.int64(count)  # type: ignore[return-value]
+        entry = (first_row + row) * taps + first_tap
+        for line in range(0, TAPS_AT_ONCE + 1, 16):
+            prefetch(table, entry + _ROWS_AHEAD * taps + line)
+        if entry + TAPS_AT_ONCE <= len(table):
+            present = _non_negative_bits(table, entry) & wanted
+        else:
+            present = 0
+            for number in range(end_tap - first_tap):
+                present |= (table[entry + number] >= 0) << number
+        target = row * target_pitch << 32
+        while present:
+            number = trailing_zeros(present)
+            present &= present - 1
+            end = lists[at(number)]
+            lists[at(end)] = target + table[at(entry + number)]
+            lists[at(number)] = end + 1
+
+
+@intrinsic
+def _non_negative_bits(typing_context: Any, table: Any, entry: Any) -> Any:
+    """A bit for each of `TAPS_AT_ONCE` entries, from one vector comparison."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        table, entry = buffered(context, builder, signature, values)
+        entries = table.load(entry, TAPS_AT_ONCE)
+        present = builder.icmp_signed(">=", entries, ir.Constant(entries.type, None))
+        return builder.zext(builder.bitcast(present, ir.IntType(TAPS_AT_ONCE)), entry.type)
+
+    return types.int64(table, types.int64), generate

@@ -11,6 +11,7 @@ from .._keys import SiteIndex
 from .._window import Window
 from .jobs import (
     Job,
+    Scratch,
     array_argument,
     claim_task,
     claim_worker,
@@ -18,7 +19,6 @@ from .jobs import (
     finish_task,
     int_argument,
     scratch_argument,
-    worker_scratch,
 )
 from .teams import Team
 from .vectors import prefetch
@@ -47,8 +47,8 @@ def search(team: Team, sources: SiteIndex, targets: SiteIndex, window: Window) -
         entries,
         starts - sources.box.lows[1:],
         np.array([*sources.box.sizes, *window.stride], np.int64),
-        worker_scratch(workers, len(starts), np.int64),
-        worker_scratch(workers, window.taps + 1, np.int32),
+        Scratch(len(starts), np.int64),
+        Scratch(window.taps + 1, np.int32),
         run,
     ).run(team)
     return entries

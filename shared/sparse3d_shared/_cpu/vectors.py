@@ -1,8 +1,9 @@
-"""Explicit vector code: the register tile, and row copies that change precision.
+"""The parts of explicit vector code: the host's tile shape, loads, and changes of precision.
 
 Numba has no half types, so kernels see float16 as int16 and bfloat16 as uint16.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,10 @@ def _tile_shape() -> tuple[int, int]:
 
 
 TILE_ROWS, _TILE_BYTES = _tile_shape()
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
+@functools.cache
 def tile_columns(dtype: Any) -> int:
     return _TILE_BYTES // np.dtype(dtype).itemsize
 
@@ -52,13 +54,15 @@ class Buffer:
         self._array = context.make_array(array_type)(context, builder, value)
         self.dtype = array_type.dtype
         self.element = context.get_data_type(self.dtype)
+        self.data = self._array.data
+        self.panel_width = _TILE_BYTES * 8 // self.dtype.bitwidth
 
     def pointer(self, offset: Any, width: int = 1) -> Any:
         builder = self._builder
         if self._context.enable_boundscheck:
-            for index in (offset, builder.add(offset, _I64(width - 1))):
+            for index in (offset, builder.add(offset, I64(width - 1))):
                 cgutils.do_boundscheck(self._context, builder, index, self._array.nitems)
-        return builder.gep(self._array.data, [offset], inbounds=True)
+        return builder.gep(self.data, [offset], inbounds=True)
 
     def item(self, offset: Any) -> Any:
         return self._builder.load(self.pointer(offset))
@@ -101,79 +105,6 @@ def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 @intrinsic
-def multiply_tiles(
-    typing_context: Any,
-    rows: Any,
-    panels: Any,
-    depth: Any,
-    a: Any,
-    a_starts: Any,
-    a_shift: Any,
-    a_step: Any,
-    b: Any,
-    b_start: Any,
-    b_panel_step: Any,
-    c: Any,
-    c_starts: Any,
-    c_shift: Any,
-) -> Any:
-    """Add a product of 1 to TILE_ROWS rows and `panels` panels of W = `tile_columns` columns:
-
-    c[c_starts[r] + c_shift + p * W + w] +=
-        sum_d a[a_starts[r] + a_shift + d * a_step] * b[b_start + p * b_panel_step + d * W + w]
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        rows, *operands = buffered(context, builder, signature, values)
-        done = builder.append_basic_block("tiles.done")
-        switch = builder.switch(rows, done)
-        for count in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block(f"tiles.{count}")
-            switch.add_case(_I64(count), block)
-            builder.position_at_end(block)
-            _generate_tiles(builder, count, *operands)
-            builder.branch(done)
-        builder.position_at_end(done)
-        return context.get_dummy_value()
-
-    left, right = (a, a_starts, a_shift, a_step), (b, b_start, b_panel_step)
-    return void_signature(rows, panels, depth, *left, *right, c, c_starts, c_shift), generate
-
-
-def _generate_tiles(builder: Any, rows: int, panels: Any, depth: Any, *operands: Any) -> None:
-    a, a_starts, a_shift, a_step, b, b_start, b_panel_step, c, c_starts, c_shift = operands
-    add, mul = builder.add, builder.mul
-    width = _TILE_BYTES * 8 // c.dtype.bitwidth
-    zero = ir.Constant(ir.VectorType(c.element, width), None)
-    sums = [cgutils.alloca_once(builder, zero.type) for _ in range(rows)]
-    a_rows = [add(a_starts.item(_I64(row)), a_shift) for row in range(rows)]
-    with cgutils.for_range(builder, panels) as panel:
-        b_panel = add(b_start, mul(panel.index, b_panel_step))
-        for total in sums:
-            builder.store(zero, total)
-
-        def accumulate(level: Any) -> None:
-            right = b.load(add(b_panel, mul(level, _I64(width))), width)
-            for a_row, total in zip(a_rows, sums, strict=True):
-                left = splat(builder, a.item(add(a_row, mul(level, a_step))), width)
-                builder.store(multiply_add(builder, left, right, builder.load(total)), total)
-
-        unroll = 4 if rows == TILE_ROWS else 1
-        rounds = builder.udiv(depth, _I64(unroll))
-        with cgutils.for_range(builder, rounds) as loop:
-            for step in range(unroll):
-                accumulate(add(mul(loop.index, _I64(unroll)), _I64(step)))
-        if unroll > 1:
-            with cgutils.for_range(builder, depth, start=mul(rounds, _I64(unroll))) as loop:
-                accumulate(loop.index)
-
-        c_panel = add(c_shift, mul(panel.index, _I64(width)))
-        for row, total in enumerate(sums):
-            offset = add(c_starts.item(_I64(row)), c_panel)
-            c.store(builder.fadd(c.load(offset, width), builder.load(total)), offset)
-
-
-@intrinsic
 def copy_row(
     typing_context: Any,
     count: Any,
@@ -190,20 +121,23 @@ def copy_row(
             context, builder, signature, values
         )
         add, mul = builder.add, builder.mul
-        width = _TILE_BYTES * 8 // max(source.dtype.bitwidth, target.dtype.bitwidth)
+        width = min(source.panel_width, target.panel_width)
 
         def move(panel: Any, lane: Any, lanes: int) -> None:
-            vector = source.load(add(add(source_start, mul(panel, _I64(width))), lane), lanes)
+            vector = source.load(add(add(source_start, mul(panel, I64(width))), lane), lanes)
             vector = convert(builder, vector, source.dtype, target.dtype)
             target.store(vector, add(add(target_start, mul(panel, step)), lane))
 
-        panels = builder.udiv(count, _I64(width))
+        panels = builder.udiv(count, I64(width))
         with cgutils.for_range(builder, panels) as loop:
             keep_rolled(builder)
-            move(loop.index, _I64(0), width)
-        with cgutils.for_range(builder, builder.urem(count, _I64(width))) as loop:
-            keep_rolled(builder)
-            move(panels, loop.index, 1)
+            move(loop.index, I64(0), width)
+        # The rest in halves, quarters and so on.
+        rest = builder.urem(count, I64(width))
+        with builder.if_then(cgutils.is_not_null(builder, rest)):
+            for lanes in (width >> shift for shift in range(1, width.bit_length())):
+                with builder.if_then(cgutils.is_not_null(builder, builder.and_(rest, I64(lanes)))):
+                    move(panels, builder.and_(rest, I64(-2 * lanes)), lanes)
         return context.get_dummy_value()
 
     return void_signature(
@@ -246,11 +180,14 @@ def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
     """Start loading the cache line of `array[offset]`. Harmless out of bounds."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, values[0]).data
-        address = builder.bitcast(builder.gep(data, [values[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+        generate_prefetch(builder, *buffered(context, builder, signature, values))
         return context.get_dummy_value()
 
     return void_signature(array, offset), generate
+
+
+def generate_prefetch(builder: Any, array: Buffer, offset: Any) -> None:
+    address = builder.bitcast(builder.gep(array.data, [offset]), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _I32(0), _I32(3), _I32(1)])

@@ -1,0 +1,15 @@
+"""Host memory for kernels."""
+
+from typing import Any
+
+import numpy as np
+
+CACHE_LINE = 64
+
+
+def aligned_empty(size: int, dtype: Any) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector load straddles two."""
+    length = size * np.dtype(dtype).itemsize
+    raw = np.empty(length + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + length].view(dtype)
