@@ -75,7 +75,7 @@ class DevicePlanOps(PlanOps):
 
     def distinct_keys(self, keys: torch.Tensor) -> torch.Tensor:
         # One certain -1, to be cut from the front, spares a second wait for the device.
-        return torch.unique(torch.cat([keys, keys.new_full((1,), -1)]))[1:]
+        return torch.unique(torch.cat([keys, keys.new_full((1,), -1)]).clamp_(min=-1))[1:]
 
 
 class _Torch(Framework):

@@ -91,9 +91,9 @@ class PlanOps:
 
     def distinct_keys(self, keys: PlanArray) -> PlanArray:
         """The distinct non-negative keys, ascending."""
-        kept = keys[keys >= 0]
+        kept = keys.compress(keys >= 0)  # Faster than indexing by an irregular mask.
         kept.sort()
-        return kept[run_starts(self, kept)]
+        return kept.compress(run_starts(self, kept))
 
 
 HOST = PlanOps()

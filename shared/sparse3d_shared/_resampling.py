@@ -53,21 +53,33 @@ class Rule(ABC):
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
         ops = parent.ops
-        coords = ops.astype(parent.coords, "int64")
-        axes = [
-            [
-                ((cells - box.lows[n]) * box.pitches[n], box.holds(n, cells) & exists)
-                for cells, exists in self._candidates(n - 1, coords[:, n])
-            ]
-            for n in (1, 2, 3)
-        ]
-        sample_keys = coords[:, 0] * box.pitches[0]
+        dtype = "int32" if box.volume < 2**30 else "int64"  # Narrow keys sort twice as fast.
+        along_x, along_y, along_z = (self._key_terms(parent, box, n, dtype) for n in (1, 2, 3))
+        sample_keys = ops.astype(parent.coords[:, 0], dtype) * box.pitches[0]
         pending: list[PlanArray] = []
-        for (x, has_x), (y, has_y), (z, has_z) in itertools.product(*axes):
-            if len(pending) > _CANDIDATES_PER_MERGE:
-                pending = [ops.distinct_keys(ops.xp.concatenate(pending))]
-            pending.append(ops.xp.where(has_x & has_y & has_z, sample_keys + x + y + z, -1))
-        return ops.distinct_keys(ops.xp.concatenate(pending))
+        for x, y in itertools.product(along_x, along_y):
+            # A third absent term could overflow.
+            line_keys = ops.xp.clip(sample_keys + x + y, -box.volume, box.volume)
+            for z in along_z:
+                if len(pending) > _CANDIDATES_PER_MERGE:
+                    pending = [ops.distinct_keys(ops.xp.concatenate(pending))]
+                pending.append(line_keys + z)
+        return ops.astype(ops.distinct_keys(ops.xp.concatenate(pending)), "int64")
+
+    def _key_terms(self, parent: SiteIndex, box: Box, column: int, dtype: str) -> list[PlanArray]:
+        """Each candidate's part in the key of every input. An absent one makes the key negative."""
+        ops, low, size = parent.ops, parent.box.lows[column], parent.box.sizes[column]
+        inputs = ops.astype(parent.coords[:, column], "int64")
+        # An axis usually has far fewer cells than there are sites.
+        is_tabulated = size < len(inputs)
+        terms = []
+        for cells, exists in self._candidates(
+            column - 1, ops.arange(size) + low if is_tabulated else inputs
+        ):
+            term = (cells - box.lows[column]) * box.pitches[column]
+            term = ops.xp.where(box.holds(column, cells) & exists, term, -box.volume)
+            terms.append(ops.astype(term, dtype))
+        return [ops.take(term, inputs - low) for term in terms] if is_tabulated else terms
 
     def _output_box(self, parent: SiteIndex, extent: Triple | None) -> Box | None:
         lows, highs = [], []
