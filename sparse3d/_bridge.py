@@ -1,5 +1,7 @@
 """Between PyTorch and NumPy, sharing memory on the CPU."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -12,23 +14,29 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
             "Detach it, or cross inside a torch.autograd.Function."
         )
     tensor = tensor.detach().cpu().resolve_neg()
-    name = "uint16" if tensor.dtype == torch.bfloat16 else str(tensor.dtype).removeprefix("torch.")
     if tensor.numel() == 0:
-        return np.empty(tensor.shape, name)
-    return np.asarray(_Memory(tensor, np.dtype(name)))
+        return np.empty(tensor.shape, _layout(tensor.dtype)[0])
+    return np.asarray(_Memory(tensor))
+
+
+@functools.cache
+def _layout(dtype: torch.dtype) -> tuple[str, int]:
+    """NumPy's type string, and the bytes of an element."""
+    name = "uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")
+    return np.dtype(name).str, dtype.itemsize
 
 
 class _Memory:
     """Unlike `Tensor.numpy`, this leaves the storage resizable, which FSDP needs of a weight."""
 
-    def __init__(self, tensor: torch.Tensor, dtype: np.dtype) -> None:
-        self._owner = tensor
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._owner, (typestr, itemsize) = tensor, _layout(tensor.dtype)
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
             "shape": tuple(tensor.shape),
-            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
-            "typestr": dtype.str,
+            "strides": tuple([step * itemsize for step in tensor.stride()]),
+            "typestr": typestr,
         }
 
 

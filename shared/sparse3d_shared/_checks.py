@@ -44,7 +44,11 @@ def per_axis(name: str, value: Any) -> tuple[Any, Any, Any]:
 
 
 def checked_triple(name: str, value: Any, minimum: int = 1, maximum: int = INT32_MAX) -> Triple:
-    x, y, z = (checked_int(name, size, minimum, maximum) for size in per_axis(name, value))
+    x, y, z = per_axis(name, value)
+    # The usual case comes first, since every call of a layer checks several sizes.
+    if type(x) is type(y) is type(z) is int and minimum <= min(x, y, z) <= max(x, y, z) <= maximum:
+        return x, y, z
+    x, y, z = (checked_int(name, size, minimum, maximum) for size in (x, y, z))
     return x, y, z
 
 
