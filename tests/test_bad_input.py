@@ -1,9 +1,12 @@
 """Bad input and the limits: a clear error, at the stated time, with the inputs untouched."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from oracle import line
+from sparse3d_shared import _resampling
 
 
 def ones(fe, *shape, dtype="float32"):
@@ -67,6 +70,24 @@ def test_row_limit():
         sparse3d.SparseTensor(
             torch.ones(1, 1).expand(2**31, 1), torch.ones(1, 4).int().expand(2**31, 4)
         )
+
+
+def test_too_many_output_rows_are_refused_before_they_are_made(fe):
+    rows = 2**19
+    x = fe.sparse(np.ones(rows), np.arange(rows)[:, None] * [0, 0, 0, 1])
+    with pytest.raises(ValueError, match=r"2147483648 rows.*2\^31"):
+        fe.SparseConvTranspose3d(1, 1, 16, stride=16)(x)
+
+
+def test_the_early_row_count_never_exceeds_the_true_one(fe, monkeypatch):
+    counts = []
+    monkeypatch.setattr(_resampling, "MAX_ROWS", 0)
+    monkeypatch.setattr(_resampling, "check_row_count", lambda _, n: counts.append(n))
+    x = fe.SparseTensor(ones(fe, 3, 1), fe.array(line(0, 1, 3), "int32"), spatial_shape=(4, 2, 2))
+    for kernel, stride, dilation, padding in itertools.product((1, 2, 5), (1, 4), (1, 2), (0, 1)):
+        counts.clear()
+        rows = len(fe.SparseConvTranspose3d(1, 1, kernel, stride, dilation, padding)(x).feats)
+        assert max(counts, default=0) == rows
 
 
 def test_output_coordinates_must_fit(fe):

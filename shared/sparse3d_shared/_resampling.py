@@ -5,9 +5,9 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from ._checks import Triple, check_row_count
+from ._checks import MAX_ROWS, Triple, check_row_count
 from ._keys import Box, SiteIndex, check_int32_range
 from ._plan_ops import PlanArray
 from ._window import Window
@@ -162,6 +162,18 @@ class Spreading(Rule):
             for size, (k, s, p, d) in zip(parent_extent, self.window.axes(), strict=True)
         )
         return x, y, z
+
+    def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
+        # Taps that differ modulo the stride never meet, so too many rows show before any is made.
+        apart = [min(k, s // math.gcd(s, d)) for k, s, _, d in self.window.axes()]
+        if len(parent.keys) * math.prod(apart) > MAX_ROWS:
+            rows: Any = 1
+            for axis, taps in enumerate(apart):
+                inputs = parent.ops.astype(parent.coords[:, axis + 1], "int64")
+                outputs = self._candidates(axis, inputs)[:taps]
+                rows = rows * sum(box.holds(axis + 1, cells) for cells, _ in outputs)
+            check_row_count("The layer's output", int(rows.sum()))
+        return super()._keys(parent, box)
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
         kernel, stride, padding, dilation = self.window.axes()[axis]
