@@ -14,11 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import sparse3d
 
+from . import size
 from .gpu_rivals import PEER, Operands, Ours, Peer
 from .measure import describe_machine, print_header, print_row, print_summary, race
 from .workloads import load_workloads, sphere_shell
@@ -37,14 +37,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--channels", nargs="+", type=int, default=[32, 128], help="for those")
     parser.add_argument("--shells", nargs="*", default=SHELLS, metavar="RESOLUTION:CHANNELS")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--size-rows", type=int, default=11_300_000, help="0 skips the size check")
+    parser.add_argument("--size-rows", type=int, default=size.ROWS, help="0 skips the size check")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args(arguments)
     if options.device != "cpu" and not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU.")
 
     shells = [tuple(map(int, each.split(":"))) for each in options.shells]
-    cases = [(f"shell{size}", sphere_shell(size), channels) for size, channels in shells]
+    cases = [(f"shell{side}", sphere_shell(side), channels) for side, channels in shells]
     if options.workloads:
         # The peer tunes itself on the first input of each width, so that is the largest.
         recorded = sorted(load_workloads(options.workloads).items(), key=lambda w: -len(w[1]))
@@ -60,7 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
             print("spconv-triton is not in use, so the targets against it are not measured.")
         _compare(rivals, cases, options.device, options.rounds)
         if options.size_rows:
-            _check_size(options.size_rows, options.device)
+            size.check_last_rows(options.size_rows, options.device)
 
 
 def _compare(rivals: list[type[Ours]], cases: list[Any], device: str, rounds: int) -> None:
@@ -124,9 +124,9 @@ def _require_agreement(case: str, results: list[tuple[torch.Tensor, ...]], step:
 
 
 def _dense_rate(device: str, rounds: int) -> float:
-    size = 64 if device == "cpu" else 8192
-    matrix = torch.randn(size, size, dtype=torch.float16, device=device)
-    return 2 * size**3 / timed({"dense": lambda: matrix @ matrix}, device, rounds)["dense"]
+    side = 64 if device == "cpu" else 8192
+    matrix = torch.randn(side, side, dtype=torch.float16, device=device)
+    return 2 * side**3 / timed({"dense": lambda: matrix @ matrix}, device, rounds)["dense"]
 
 
 def _pair_count(operands: Operands) -> int:
@@ -163,27 +163,6 @@ def _warm_up(rival: type[Ours], channels: int, device: str) -> None:
     side = rival(Operands(sphere_shell(32), channels, device))
     for step in STEPS:
         getattr(side, step)()
-
-
-@torch.no_grad()
-def _check_size(rows: int, device: str, channels: int = 192) -> None:
-    """A line of voxels whose features, at the default size, pass 2^31 elements."""
-    if device != "cpu":
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info(device)[0] < 12 * rows * channels:
-            print("\nThe card has too little memory for the size check.")
-            return
-    coords = np.zeros((rows, 4), np.int32)
-    coords[:, 3] = np.arange(rows)
-    feats = torch.empty(rows, channels, dtype=torch.float16, device=device).random_(-8, 9)
-    weight = torch.eye(channels).to(feats)[:, None, None, None].expand(-1, 1, 1, 3, -1)
-    x = sparse3d.SparseTensor(feats, torch.from_numpy(coords).to(device))
-    excess = sparse3d.sparse_conv3d(x, weight).feats.sub_(feats)
-    excess[1:] -= feats[:-1]
-    excess[:-1] -= feats[1:]
-    if excess.any():
-        raise SystemExit(f"{rows:,} voxels of {channels} channels came out wrong.")
-    print(f"\n{rows:,} voxels of {channels} channels: right to the last row.")
 
 
 if __name__ == "__main__":

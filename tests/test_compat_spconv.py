@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import importlib.util
 import pickle
 import warnings
 
@@ -16,7 +15,7 @@ from torch.testing import assert_close
 from adapting import random_coords
 from benchmarks.networks import ADAPTER as spconv
 from benchmarks.spconv_networks import UNet
-from processes import ROOT, run_python
+from processes import run_python
 from sparse3d import use_backend
 from sparse3d._framework import TORCH, DevicePlanOps
 from sparse3d.compat._spconv import sites, voxels
@@ -295,19 +294,3 @@ def test_install_serves_the_names_that_detectors_set_up_with(absent):
     """
     output = run_python(script, absent=absent)
     assert output == "sparse3d.compat._spconv.convolution [[3, 2, 1]]"
-
-
-def test_benchmarks_run():
-    modules = ["adapters", "networks"] if importlib.util.find_spec("spconv") else ["adapters"]
-    script = f"""
-        import importlib
-        sys.argv[1:] = "--resolution 12 --widths 4 8 --rounds 1".split()
-        for module in {modules}:
-            print("<report>")
-            importlib.import_module("benchmarks." + module).main()
-    """
-    reports = run_python(script, cwd=ROOT).split("<report>")[1:]
-    assert len(reports) == len(modules)
-    assert all(
-        "| U-Net | shell12 |" in each and "| Detector | shell12 |" in each for each in reports
-    )

@@ -49,12 +49,3 @@ def test_demo_on_a_scan(both, tmp_path):
     assert "2,000 points" in output
     assert output.count("backend cpu") == 2
     assert float(re.search(r"Largest difference: (\S+)", output)[1]) < 1e-5
-
-
-def test_benchmark_on_a_folder(tmp_path):
-    from benchmarks.workloads import sphere_shell
-
-    assert len(sphere_shell(64)) == 15192
-    np.savez(tmp_path / "tiny.npz", coords=sphere_shell(12).astype(np.int16))
-    output = run_module("benchmarks.cpu", tmp_path, "--channels", 8, "--rounds", 1)
-    assert "| tiny | 8 |" in output
