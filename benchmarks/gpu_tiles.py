@@ -17,7 +17,7 @@ import torch
 from sparse3d._backends.triton import tile_table
 from sparse3d._backends.triton.cards import card_of
 from sparse3d._backends.triton.tiles import WIDTHS, Tile, choose_tile
-from sparse3d._framework import DevicePlanOps
+from sparse3d._plan_ops import DevicePlanOps
 from sparse3d_shared._backends import BackendBroken
 from sparse3d_shared._neighbours import search_sorted
 from sparse3d_shared._sites import SiteSet

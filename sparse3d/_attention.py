@@ -9,7 +9,8 @@ from sparse3d_shared._attention import (
     windowed_cross_attention,
     windowed_self_attention,
 )
-from sparse3d_shared._attention_modules import AttentionBase, RMSNormBase, RotaryBase, Size
+from sparse3d_shared._attention_modules import AttentionBase, RMSNormBase, RotaryBase
+from sparse3d_shared._checks import Size
 
 from ._kit import KIT
 from ._tensors import SparseTensor

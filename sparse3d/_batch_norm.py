@@ -3,8 +3,6 @@
 import torch
 from torch import nn
 
-from sparse3d_shared._norms import check_floating
-
 from ._pointwise import check_weight, on_feats
 from ._tensors import Batch, VarLenTensor
 
@@ -36,7 +34,7 @@ class SparseBatchNorm(nn.Module):
     def forward(self, x: Batch) -> Batch:
         VarLenTensor._check_instance("x", x)
         x._check_channels(1, self.bn.num_features)
-        check_floating(x._framework, "x", x.feats)
+        x._framework.check_floating("This layer", x.feats)
         check_weight(self.bn.weight, x.feats, mixes=True)
         # On the meta device, as in `prepare_maps`, there are no statistics to count or to share.
         if not x.feats.is_meta and (x.feats.shape[0] > 1 or self._is_synchronised()):

@@ -1,21 +1,20 @@
 """Submanifold, strided, inverse and transposed convolution."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import nn
 
-from sparse3d_shared._checks import checked_triple
+from sparse3d_shared._checks import Size, checked_triple
 from sparse3d_shared._convolution import (
     ConvPlan,
-    ConvSettings,
     grouped_weight,
-    initial_bound,
     plan_convolution,
     plan_inverse,
     plan_transposed,
 )
+from sparse3d_shared._convolution_layers import ConvSettings, initial_bound
 from sparse3d_shared._neighbours import Search
 from sparse3d_shared._tracing import untraced
 from sparse3d_shared._window import UNIT
@@ -24,8 +23,6 @@ from ._backends import backend_for
 from ._operators import submanifold_product
 from ._products import gather_multiply, is_autocasting
 from ._tensors import SparseTensor
-
-Size = int | Sequence[int]
 
 
 def sparse_conv3d(

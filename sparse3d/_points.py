@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from sparse3d_shared import _sampling
-from sparse3d_shared._merging import merge_rows, voxelize_points
+from sparse3d_shared._merging import merge_rows
+from sparse3d_shared._voxels import voxelize_points
 
 from ._framework import TORCH
 from ._rows import fold

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 import torch
 from torch import nn
 
+from sparse3d_shared._checks import Size
 from sparse3d_shared._pooling import PoolSettings, pool_samples
 
 from ._backends import backend_for
-from ._convolution import Size
 from ._rows import fold
 from ._tensors import SparseTensor, VarLenTensor
 

@@ -4,9 +4,8 @@ import torch
 from torch import nn
 
 from sparse3d_shared import _subdivision
-from sparse3d_shared._checks import check_choice
+from sparse3d_shared._checks import Size, check_choice
 
-from ._convolution import Size
 from ._rows import fold
 from ._tensors import SparseTensor
 

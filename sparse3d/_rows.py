@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._row_maps import RowMap, fold_stock, max_derivative
+from sparse3d_shared._folding import fold_stock, max_derivative
+from sparse3d_shared._row_maps import RowMap
 
 from ._backends import backend_for, cpu
 from ._framework import TORCH

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from sparse3d_shared._conversion import ConversionReport, Converter, Rename
-from sparse3d_shared._convolution import ConvSettings
+from sparse3d_shared._convolution_layers import ConvSettings
 from sparse3d_shared._layouts import Unplaceable
 
 from ._convolution import SparseConv3d, SparseInverseConv3d

@@ -4,7 +4,6 @@ import mlx.core as mx
 from mlx import nn
 
 from sparse3d_shared._checks import checked_int
-from sparse3d_shared._norms import check_floating
 
 from ._framework import MLX
 from ._pointwise import on_feats
@@ -85,5 +84,5 @@ class MlxSparseBatchNorm(nn.Module):
     def __call__(self, x: Batch) -> Batch:
         MlxVarLenTensor._check_instance("x", x)
         x._check_channels(1, self.bn.num_features)
-        check_floating(MLX, "x", x.feats)
+        MLX.check_floating("This layer", x.feats)
         return on_feats(x, self.bn)

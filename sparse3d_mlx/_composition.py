@@ -4,11 +4,12 @@ from typing import Any
 
 from mlx import nn
 
-from sparse3d_shared._composition import UNetBase, UNetParts, named_layers, run_in_sequence
+from sparse3d_shared._composition import named_layers, run_in_sequence
+from sparse3d_shared._unet import UNetBase, UNetParts
 
 from ._batch_norm import MlxSparseBatchNorm
 from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d
-from ._kit import Forwarding
+from ._forwarding import Forwarding
 from ._pointwise import MlxSparseReLU
 
 

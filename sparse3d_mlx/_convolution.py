@@ -1,27 +1,25 @@
 """Submanifold, strided, inverse and transposed convolution."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
+from sparse3d_shared._checks import Size
 from sparse3d_shared._convolution import (
     ConvPlan,
-    ConvSettings,
     grouped_weight,
-    initial_bound,
     plan_convolution,
     plan_inverse,
     plan_transposed,
 )
+from sparse3d_shared._convolution_layers import ConvSettings, initial_bound
 from sparse3d_shared._neighbours import Search
 
 from ._backends import backend_for
 from ._products import gather_multiply
 from ._tensors import MlxSparseTensor
-
-Size = int | Sequence[int]
 
 
 def mlx_sparse_conv3d(

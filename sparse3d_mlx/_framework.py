@@ -1,6 +1,6 @@
 """MLX's side of the shared tensor logic."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import mlx.core as mx
 import numpy as np
@@ -38,10 +38,6 @@ class _Mlx(Framework):
         if array.size == 0:
             return self.zeros((count, *array.shape[1:]), array)
         return super().place(array, rows, count)
-
-    def split(self, array: mx.array, lengths: Sequence[int]) -> list[mx.array]:
-        ends = np.cumsum(lengths).tolist()
-        return [array[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
     def reduce(
         self, op: str, array: mx.array, axes: tuple[int, ...], keepdims: bool = False

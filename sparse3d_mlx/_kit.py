@@ -13,13 +13,6 @@ from ._norms import MlxSparseLayerNorm32
 from ._pointwise import MlxSparseGELU, MlxSparseLinear
 
 
-class Forwarding(nn.Module):
-    """A module whose call is the `forward` of its shared base."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
-
-
 class _SiLU(nn.Module):
     """`nn.SiLU` is compiled, which on a CPU needs a C++ compiler."""
 

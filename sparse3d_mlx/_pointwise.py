@@ -10,7 +10,6 @@ import mlx.core as mx
 from mlx import nn
 
 from sparse3d_shared._checks import check_choice
-from sparse3d_shared._norms import check_floating
 
 from ._framework import MLX
 from ._tensors import Batch, MlxVarLenTensor
@@ -66,7 +65,7 @@ class MlxSparseGELU(nn.Module):
         return on_feats(input, self._gelu)
 
     def _gelu(self, feats: mx.array) -> mx.array:
-        check_floating(MLX, "x", feats)
+        MLX.check_floating("This layer", feats)
         x = MLX.widened(feats)
         if self.approximate == "tanh":
             gate = mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))

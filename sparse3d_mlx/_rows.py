@@ -8,7 +8,8 @@ import mlx.core as mx
 
 from sparse3d_shared._cpu import load_kernels
 from sparse3d_shared._cpu.teams import Team, default_thread_count
-from sparse3d_shared._row_maps import RowMap, fold_stock, max_derivative
+from sparse3d_shared._folding import fold_stock, max_derivative
+from sparse3d_shared._row_maps import RowMap
 
 from ._backends import backend_for
 from ._bridge import is_traced, new_output, to_numpy

@@ -8,7 +8,7 @@ import numpy as np
 from mlx import nn
 
 from sparse3d_shared._conversion import ConversionReport, Converter, Rename
-from sparse3d_shared._convolution import ConvSettings
+from sparse3d_shared._convolution_layers import ConvSettings
 
 from ._bridge import to_numpy
 from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d

@@ -3,7 +3,8 @@
 from sparse3d_shared import _transformer
 
 from ._attention import MlxSparseMultiHeadAttention
-from ._kit import KIT, Forwarding
+from ._forwarding import Forwarding
+from ._kit import KIT
 
 __all__ = [
     "MlxModulatedSparseTransformerBlock",

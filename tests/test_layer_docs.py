@@ -1,6 +1,5 @@
 """The layer reference is current."""
 
-
 import torch
 
 from tools import layer_reference

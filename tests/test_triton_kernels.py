@@ -28,7 +28,7 @@ from sparse3d._framework import TORCH
 from sparse3d_shared import _backends, _first_run
 from sparse3d_shared._neighbours import NeighbourTable, search_sorted
 from sparse3d_shared._plan_ops import HOST
-from sparse3d_shared._resampling import Covering
+from sparse3d_shared._site_rules import Covering
 from sparse3d_shared._sites import SiteSet
 from sparse3d_shared._window import Window
 from strategies import geometries, site_arrays

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from ._framework import NUMPY
-from ._merging import merge_rows, voxelize_points
+from ._merging import merge_rows
+from ._voxels import voxelize_points
 
 
 def merge_duplicates(

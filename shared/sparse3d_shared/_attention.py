@@ -7,10 +7,8 @@ import numpy as np
 
 from ._attention_plan import Groups, plan_attention, sample_groups, window_groups
 from ._checks import INT32_MIN, checked_triple, type_name
-from ._framework import Array
+from ._framework import Array, cached_array
 from ._kit import Kit, feats_of, like
-from ._norms import check_floating
-from ._sample_math import cached_array
 from ._sparse import SparseBase
 from ._tracing import untraced
 from ._varlen import VarLenBase
@@ -67,7 +65,7 @@ def _unpacked(kit: Kit, name: str, operand: Any) -> list[Array]:
     """The (T, H, D) arrays in an operand: one for each letter of its name."""
     feats, packed = feats_of(operand), len(name) > 1
     kit.framework.check_array(name, feats)
-    check_floating(kit.framework, name, feats)
+    kit.framework.check_floating(f"Attention's {name}", feats)
     leading = ["T"] if isinstance(operand, VarLenBase) else ["B", "L"]
     if feats.ndim != len(leading) + packed + 2 or (packed and feats.shape[-3] != len(name)):
         axes = ", ".join([*leading, *([str(len(name))] if packed else []), "H", "D"])
@@ -151,7 +149,7 @@ def rms_normalise(kit: Kit, x: Any, gamma: Array) -> Any:
     """`x / max(|x|, 1e-12) * gamma * sqrt(D)` along the last axis, in float32 at least."""
     framework, feats = kit.framework, feats_of(x)
     framework.check_array("x", feats)
-    check_floating(framework, "x", feats)
+    framework.check_floating("This layer", feats)
     if tuple(feats.shape[-2:]) != tuple(gamma.shape):
         raise ValueError(f"x must end in (H, D) = {tuple(gamma.shape)}, got {tuple(feats.shape)}.")
     values = framework.widened(feats)
@@ -167,7 +165,7 @@ def rotate(kit: Kit, x: Any, head_dim: int, axes: int, frequencies: tuple[float,
     if not isinstance(x, SparseBase):
         raise TypeError(f"Rotary embedding needs coords, so a sparse tensor; got {type_name(x)}.")
     x._check_channels(-1, head_dim)
-    check_floating(kit.framework, "x", x.feats)
+    kit.framework.check_floating("This layer", x.feats)
     framework, feats, sites = kit.framework, x.feats, x._sites
     ops, xp = sites.ops, framework.xp
 

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ._attention import full_attention, rms_normalise, rotate, windowed_self_attention
-from ._checks import INT32_MIN, check_choice, checked_int, checked_triple
+from ._checks import Size, check_choice, checked_int, checked_triple, plain_size
 from ._framework import Array
 from ._kit import Kit, feats_of, like
 from ._varlen import VarLenBase
-
-Size = int | Sequence[int]
 
 
 class RMSNormBase:
@@ -105,8 +103,8 @@ class AttentionBase:
         self.channels, self.num_heads, self.head_dim = channels, num_heads, channels // num_heads
         self.ctx_channels = channels if ctx_channels is None else ctx_channels
         self._type, self.attn_mode = type, attn_mode
-        self.window_size = _plain_size("window_size", window_size)
-        self.shift_window = _plain_size("shift_window", shift_window)
+        self.window_size = plain_size("window_size", window_size)
+        self.shift_window = plain_size("shift_window", shift_window)
         self.use_rope, self.qk_rms_norm = use_rope, qk_rms_norm
         if type == "self":
             self.to_qkv = self._kit.linear(channels, 3 * channels, qkv_bias)
@@ -164,11 +162,6 @@ class AttentionBase:
             for heads, shift in passes
         ]
         return outs[0] if len(outs) == 1 else xp.concatenate(outs, axis=1)
-
-
-def _plain_size(name: str, size: Any) -> Any:
-    """None, an int or a tuple: MLX would take a list or an array for a parameter."""
-    return size if size is None or isinstance(size, int) else checked_triple(name, size, INT32_MIN)
 
 
 def _check_settings(

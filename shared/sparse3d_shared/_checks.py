@@ -1,10 +1,11 @@
 """The library's limits, and checks of plain arguments."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 Triple = tuple[int, int, int]
+Size = int | Sequence[int]  # One for all axes, or three.
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 MAX_ROWS = INT32_MAX
@@ -79,3 +80,8 @@ def check_dense_size(shape: tuple[int, ...]) -> None:
             f"to_dense would make shape {shape}, {elements} elements; the limit is 2^33. "
             "Crop or downsample first."
         )
+
+
+def plain_size(name: str, size: Any) -> Any:
+    """None, an int or a tuple: MLX would take a list or an array for a parameter."""
+    return size if size is None or isinstance(size, int) else checked_triple(name, size, INT32_MIN)

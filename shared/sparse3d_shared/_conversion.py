@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ._checks import check_choice, type_name
-from ._convolution import ConvSettings, layer_window
+from ._convolution import layer_window
+from ._convolution_layers import ConvSettings
 from ._layouts import SOURCES, Unplaceable, canonical_weight
 from ._model_state import ModelState, listed
 from ._window import UNIT, Window

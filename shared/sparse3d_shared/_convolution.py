@@ -1,6 +1,5 @@
 """Convolution's argument checks and site rules, for both frameworks."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from ._checks import check_choice, checked_int, checked_triple
 from ._framework import Array
 from ._geometry import Geometry, check_coords
 from ._neighbours import NeighbourMap, Search
-from ._resampling import Covering, Flooring, Rule, Spreading
+from ._site_rules import Covering, Flooring, Rule, Spreading
 from ._sites import Link, SiteSet
 from ._sparse import Self, SparseBase
 from ._storage import Scale
@@ -192,51 +191,3 @@ def grouped_weight(
     if bias is not None and tuple(bias.shape) != (out_channels,):
         raise ValueError(f"bias must have shape ({out_channels},), got {tuple(bias.shape)}.")
     return grouped
-
-
-class ConvSettings:
-    """The arguments of a convolution layer, checked. Mixed into each framework's module."""
-
-    def _configure(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Any,
-        stride: Any,
-        dilation: Any,
-        padding: Any,
-        indice_key: Hashable,
-        groups: int,
-        site_rule: str = "covering",
-    ) -> None:
-        window = layer_window(kernel_size, stride, dilation, padding, site_rule)
-        self.in_channels = checked_int("in_channels", in_channels)
-        self.out_channels = checked_int("out_channels", out_channels)
-        self.groups = checked_int("groups", groups)
-        if self.in_channels % self.groups or self.out_channels % self.groups:
-            raise ValueError(
-                f"groups must divide in_channels = {in_channels} and out_channels = "
-                f"{out_channels}, got {groups}."
-            )
-        self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
-        self.padding = None if padding is None else window.padding
-        self.indice_key, self.site_rule = indice_key, site_rule
-
-    def _weight_shape(self, inverse: bool) -> tuple[int, ...]:
-        first, last = self.out_channels, self.in_channels
-        if inverse:
-            first, last = last, first
-        return (first, *self.kernel_size, last // self.groups)
-
-    def _describe(self, has_bias: bool) -> str:
-        defaults = {"stride": UNIT, "dilation": UNIT, "padding": None, "indice_key": None}
-        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
-        for name, default in (defaults | {"groups": 1, "site_rule": "covering"}).items():
-            if getattr(self, name) != default:
-                parts.append(f"{name}={getattr(self, name)!r}")
-        return ", ".join(parts if has_bias else [*parts, "bias=False"])
-
-
-def initial_bound(weight_shape: tuple[int, ...]) -> float:
-    """Weights and biases start uniform between plus and minus this, as in PyTorch."""
-    return 1 / math.sqrt(math.prod(weight_shape[1:]))

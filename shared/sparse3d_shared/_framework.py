@@ -1,6 +1,6 @@
 """What the shared tensor logic needs from an array library, and its NumPy form."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,12 @@ class Framework:
                 "Move them to one device with .to(device)."
             )
 
+    def check_floating(self, purpose: str, feats: Array) -> None:
+        if not self.is_floating(feats):
+            raise TypeError(
+                f"{purpose} needs floating-point features, got {feats.dtype}. Cast them."
+            )
+
     def device(self, array: Array) -> Hashable:
         return "cpu"
 
@@ -70,9 +76,8 @@ class Framework:
 
     def split(self, array: Array, lengths: Sequence[int]) -> list[Array]:
         """Consecutive runs of rows."""
-        if len(lengths) < 2:
-            return [array] * len(lengths)
-        return list(self.xp.split(array, np.cumsum(lengths[:-1]).tolist()))
+        ends = np.cumsum(lengths).tolist()
+        return [array[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
     def reduce(self, op: str, array: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
         """The "sum", "prod" or "max" over one axis or more."""
@@ -100,3 +105,13 @@ class Framework:
 
 
 NUMPY = Framework()
+
+
+def cached_array(
+    framework: Framework, owner: Any, name: str, like: Array, build: Callable[[], Any]
+) -> Array:
+    """The plan array that `build` makes, on the device of `like`, kept in `owner.cache`."""
+    return owner.cache.get_or_build(
+        (name, framework.array_name, framework.device(like)),
+        lambda: framework.from_plan(build(), like),
+    )

@@ -4,16 +4,10 @@ import math
 from collections.abc import Sequence
 
 from ._checks import checked_int
-from ._framework import Array, Framework
+from ._framework import Array
 from ._sample_math import reduce_feats, spread_over_rows
 from ._tracing import untraced
 from ._varlen import VarLenBase
-
-
-def check_floating(framework: Framework, name: str, feats: Array) -> None:
-    """For layers that cast their result back, which would truncate it for integers."""
-    if not framework.is_floating(feats):
-        raise TypeError(f"{name} must hold floating-point features, got {feats.dtype}. Cast it.")
 
 
 def check_groups(num_groups: int, num_channels: int) -> None:
@@ -27,7 +21,7 @@ def group_normalise(
 ) -> Array:
     """The features normalised per sample and group, in float32 at least."""
     x._check_channels(1, channels)
-    check_floating(x._framework, "x", x.feats)
+    x._framework.check_floating("This layer", x.feats)
     if weight is not None:
         x._framework.check_same_device("weight", weight, "feats", x.feats)
     framework, samples, shape = x._framework, x._samples, tuple(x.feats.shape)
@@ -45,7 +39,7 @@ def group_normalise(
 
 
 def check_row_shape(x: VarLenBase, normalized_shape: Sequence[int]) -> None:
-    check_floating(x._framework, "x", x.feats)
+    x._framework.check_floating("This layer", x.feats)
     shape, count = tuple(x.feats.shape), len(normalized_shape)
     if len(shape) <= count or shape[-count:] != tuple(normalized_shape):
         raise ValueError(

@@ -7,10 +7,11 @@ import numpy as np
 
 from ._checks import check_choice
 from ._convolution import SITE_RULES, plan_convolution
+from ._folding import Fold, per_row, summable
 from ._framework import Array
 from ._neighbours import Search
 from ._plan_ops import HOST, PlanOps
-from ._row_maps import Fold, RowMap, check_floating, offsets, per_row, summable
+from ._row_maps import RowMap, offsets
 from ._samples import Samples
 from ._sparse import Self
 from ._tracing import untraced
@@ -43,7 +44,7 @@ class PoolSettings:
     @untraced
     def _pool(self, fold: Fold, x: Self, op: str, search: Search) -> Self:
         if op == "mean":
-            check_floating(x._framework, x.feats, "A mean")
+            x._framework.check_floating("A mean", x.feats)
         geometry = self.kernel_size, self.stride, self.dilation, self.padding, self.indice_key
         plan = plan_convolution(x, *geometry, search, self.site_rule)
         rows = RowMap.of_table(plan.neighbours.table)
@@ -62,7 +63,7 @@ def pool_samples(fold: Fold, x: VarLenBase, op: str) -> Array:
     framework, feats, samples = x._framework, x.feats, x._samples
     ops = framework.plan_ops(feats)
     if op == "mean":
-        check_floating(framework, feats, "A mean")
+        framework.check_floating("A mean", feats)
     run = max(samples.lengths, default=0) if op == "max" else _RUN
     stages = samples.cache.get_or_build(("pooling", ops, run), lambda: _stages(ops, samples, run))
     if op == "max":

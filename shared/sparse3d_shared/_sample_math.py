@@ -7,21 +7,11 @@ from typing import Any
 import numpy as np
 
 from ._checks import check_choice, check_dense_size, checked_int
-from ._framework import Array, Framework
+from ._framework import Array, Framework, cached_array
 from ._plan_ops import inverse_permutation
 from ._samples import Samples
 
 REDUCTIONS = ("sum", "mean", "prod", "std")
-
-
-def cached_array(
-    framework: Framework, owner: Any, name: str, like: Array, build: Callable[[], Any]
-) -> Array:
-    """The plan array that `build` makes, on the device of `like`, kept in `owner.cache`."""
-    return owner.cache.get_or_build(
-        (name, framework.array_name, framework.device(like)),
-        lambda: framework.from_plan(build(), like),
-    )
 
 
 def grouped_rows(framework: Framework, feats: Array, samples: Samples) -> Array:

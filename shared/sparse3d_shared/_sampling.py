@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._checks import check_choice, checked_triple
+from ._folding import Fold
 from ._framework import Array
 from ._keys import SiteIndex
-from ._merging import batch_column, voxel_positions
 from ._plan_ops import PlanArray
-from ._row_maps import Fold, RowMap, check_floating, offsets
+from ._row_maps import RowMap, offsets
 from ._sites import check_batch_indices
 from ._sparse import SparseBase
 from ._tracing import untraced
+from ._voxels import batch_column, voxel_positions
 
 MODES = ("trilinear", "nearest")
 
@@ -75,7 +76,7 @@ def _sample(
 ) -> Array:
     check_choice("mode", mode, MODES)
     if mode == "trilinear":
-        check_floating(x._framework, x.feats, "Trilinear interpolation")
+        x._framework.check_floating("Trilinear interpolation", x.feats)
     index = x._sites.index
     ops, step = index.ops, index.ops.chunk_rows
     chunks = [

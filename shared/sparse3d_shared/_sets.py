@@ -6,11 +6,12 @@ from typing import Any
 
 from ._cache import Cache
 from ._checks import Triple
+from ._folding import Fold
 from ._framework import Array
 from ._geometry import check_coords, int32_coords
 from ._merging import Merge
 from ._plan_ops import PlanArray
-from ._row_maps import Fold, RowMap
+from ._row_maps import RowMap
 from ._sites import SiteSet
 from ._sparse import Self, SparseBase
 from ._storage import store_scale

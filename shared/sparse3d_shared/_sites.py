@@ -11,8 +11,8 @@ from ._checks import Triple, check_batch_size
 from ._keys import Box, SiteIndex
 from ._neighbours import NeighbourMap, NeighbourTable, Search
 from ._plan_ops import PlanArray, PlanOps
-from ._resampling import Rule
 from ._samples import Samples
+from ._site_rules import Rule
 from ._window import Window
 
 

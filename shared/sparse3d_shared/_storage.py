@@ -6,7 +6,7 @@ from typing import Any
 
 from ._framework import Array, Framework
 from ._geometry import check_coords, int32_coords
-from ._resampling import RULES
+from ._site_rules import RULES
 from ._sites import Link, SiteSet
 from ._window import Window
 

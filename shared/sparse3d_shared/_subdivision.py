@@ -8,12 +8,13 @@ import numpy as np
 from ._cache import Cache
 from ._checks import INT32_MAX, MAX_TAPS, Triple, check_row_count, checked_triple
 from ._convolution import scale_after, scale_before
+from ._folding import Fold
+from ._framework import cached_array
 from ._keys import check_int32_range
 from ._plan_ops import PlanArray, PlanOps
-from ._resampling import Downsampling, Flooring, Folding
-from ._row_maps import Fold, RowMap, check_floating
-from ._sample_math import cached_array
+from ._row_maps import RowMap
 from ._sets import row_mask
+from ._site_rules import Downsampling, Flooring, Folding
 from ._sites import SiteSet
 from ._sparse import Self, SparseBase
 from ._tracing import untraced
@@ -35,7 +36,7 @@ def checked_factor(factor: Any) -> Triple:
 @untraced
 def downsample(fold: Fold, x: Self, factor: Any, mode: str) -> Self:
     if mode == "mean":
-        check_floating(x._framework, x.feats, "A mean")
+        x._framework.check_floating("A mean", x.feats)
     coarse, blocks = _coarsened(x, Downsampling(_window(factor)))
     children = blocks.parents().transposed()
     if mode == "max":

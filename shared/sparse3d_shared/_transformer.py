@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ._attention_modules import Size
-from ._checks import checked_int
+from ._checks import Size, checked_int
 from ._framework import Array
 from ._kit import Kit, feats_of, like
 from ._varlen import VarLenBase

@@ -8,16 +8,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from ._checks import check_row_count, type_name
-from ._framework import Array, Framework
+from ._framework import Array, Framework, cached_array
 from ._plan_ops import inverse_permutation
-from ._sample_math import (
-    cached_array,
-    checked_axes,
-    pad_samples,
-    reduce_feats,
-    split_samples,
-    spread_over_rows,
-)
+from ._sample_math import checked_axes, pad_samples, reduce_feats, split_samples, spread_over_rows
 from ._samples import Samples, chosen_samples, layout_from_lengths, sample_of_rows
 from ._storage import FORMAT, check_format
 from ._tracing import untraced

@@ -15,8 +15,8 @@ from sparse3d_shared._samples import Samples
 
 from .. import transformer
 from ._importer import Modules, named, setter, under
-from ._trellis2 import attention_setting, chosen, common_modules, natives, with_packages
 from ._trellis_convolution import ByBackend
+from ._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
 
 _PACKAGE = "trellis.modules.sparse"
 

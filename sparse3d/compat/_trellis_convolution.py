@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sparse3d_shared._checks import check_choice
-from sparse3d_shared._convolution import ConvSettings, initial_bound
+from sparse3d_shared._convolution_layers import ConvSettings, initial_bound
 from sparse3d_shared._layouts import torchsparse_weight
 from sparse3d_shared._tracing import untraced
 from sparse3d_shared._window import UNIT

@@ -13,7 +13,7 @@ from sparse3d_shared._first_run import require_working
 from sparse3d_shared._keys import SiteIndex
 from sparse3d_shared._neighbours import NeighbourTable
 from sparse3d_shared._plan_ops import HOST, PlanArray
-from sparse3d_shared._resampling import Covering
+from sparse3d_shared._site_rules import Covering
 from sparse3d_shared._sites import SiteSet
 from sparse3d_shared._window import Window
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from sparse3d_shared._keys import Box, SiteIndex
 from sparse3d_shared._window import Window
 
-from ..._framework import DevicePlanOps
+from ..._plan_ops import DevicePlanOps
 from .launch import ceil_div, kernel, launch
 
 _BLOCK = 256

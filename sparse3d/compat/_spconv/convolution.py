@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from sparse3d_shared._checks import Triple, checked_int
-from sparse3d_shared._convolution import initial_bound
-from sparse3d_shared._resampling import Spreading
+from sparse3d_shared._convolution_layers import initial_bound
+from sparse3d_shared._site_rules import Spreading
 from sparse3d_shared._sites import SiteSet
 from sparse3d_shared._tracing import untraced
 from sparse3d_shared._window import UNIT, Window
