@@ -14,7 +14,13 @@ from sparse3d_shared._convolution import (
     plan_inverse,
     plan_transposed,
 )
-from sparse3d_shared._convolution_layers import ConvSettings, initial_bound
+from sparse3d_shared._convolution_layers import (
+    ConvBase,
+    ConvSettings,
+    InverseConvBase,
+    TransposedConvBase,
+    initial_bound,
+)
 from sparse3d_shared._neighbours import Search
 from sparse3d_shared._tracing import untraced
 from sparse3d_shared._window import UNIT
@@ -107,8 +113,7 @@ def _convolve(
     make_plan: Callable[[Search], ConvPlan],
 ) -> SparseTensor:
     feats, weight, bias = _operands(x, weight, bias, groups, inverse)
-    # Maps for the meta device are planned on the host, for a later pass there.
-    backend = backend_for(torch.empty(0, device="cpu") if feats.is_meta else feats)
+    backend = backend_for(feats)
     plan = make_plan(backend.search)
     return plan.output(x, gather_multiply(feats, weight, bias, plan.neighbours, backend))
 
@@ -169,7 +174,7 @@ class _Convolution(nn.Module, ConvSettings):
         return self._describe(self.bias is not None)
 
 
-class SparseConv3d(_Convolution):
+class SparseConv3d(ConvBase, _Convolution):
     """Dense `conv3d`, read at the active sites.
 
     Per axis, `y[o] = bias + sum_k weight[:, k, :] @ x[o * stride - padding + k * dilation]`.
@@ -193,34 +198,10 @@ class SparseConv3d(_Convolution):
             are `floor(coords / stride)`, and the default padding is 0 on even axes.
     """
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        padding: Size | None = None,
-        bias: bool = True,
-        indice_key: Hashable = None,
-        *,
-        groups: int = 1,
-        site_rule: str = "covering",
-    ) -> None:
-        super().__init__()
-        geometry = kernel_size, stride, dilation, padding, indice_key
-        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
-        self._make_parameters(bias, inverse=False)
-
-    def forward(
-        self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None
-    ) -> SparseTensor:
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
-        options: dict[str, Any] = {"groups": self.groups, "site_rule": self.site_rule}
-        return sparse_conv3d(x, self.weight, self.bias, *geometry, **options, onto=onto)
+    _function = staticmethod(sparse_conv3d)
 
 
-class SparseInverseConv3d(_Convolution):
+class SparseInverseConv3d(InverseConvBase, _Convolution):
     """Dense `conv_transpose3d`, read at the sites that the latest strided layer started from.
 
     Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
@@ -239,32 +220,10 @@ class SparseInverseConv3d(_Convolution):
         site_rule: Whose default padding applies where the sites stay; see `SparseConv3d`.
     """
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        bias: bool = True,
-        indice_key: Hashable = None,
-        *,
-        groups: int = 1,
-        site_rule: str = "covering",
-    ) -> None:
-        super().__init__()
-        geometry = kernel_size, stride, dilation, None, indice_key
-        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
-        self._make_parameters(bias, inverse=True)
-
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        geometry = self.stride, self.dilation, self.indice_key
-        return sparse_inverse_conv3d(
-            x, self.weight, self.bias, *geometry, groups=self.groups, site_rule=self.site_rule
-        )
+    _function = staticmethod(sparse_inverse_conv3d)
 
 
-class SparseConvTranspose3d(_Convolution):
+class SparseConvTranspose3d(TransposedConvBase, _Convolution):
     """Dense `conv_transpose3d`, on every site that it reaches.
 
     Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
@@ -283,29 +242,4 @@ class SparseConvTranspose3d(_Convolution):
         groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
     """
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        padding: Size | None = None,
-        bias: bool = True,
-        indice_key: Hashable = None,
-        *,
-        groups: int = 1,
-    ) -> None:
-        super().__init__()
-        self._configure(
-            in_channels, out_channels, kernel_size, stride, dilation, padding, indice_key, groups
-        )
-        self._make_parameters(bias, inverse=True)
-
-    def forward(
-        self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None
-    ) -> SparseTensor:
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
-        return sparse_conv_transpose3d(
-            x, self.weight, self.bias, *geometry, groups=self.groups, onto=onto
-        )
+    _function = staticmethod(sparse_conv_transpose3d)

@@ -1,43 +1,11 @@
 """Pooling over the voxels present in a window, or in a whole sample."""
 
-from collections.abc import Hashable
+from sparse3d_shared._weightless_layers import GlobalPoolBase, PoolBase
 
-import torch
-from torch import nn
-
-from sparse3d_shared._checks import Size
-from sparse3d_shared._pooling import PoolSettings, pool_samples
-
-from ._backends import backend_for
-from ._rows import fold
-from ._tensors import SparseTensor, VarLenTensor
+from ._weightless import Weightless
 
 
-class _Pool(nn.Module, PoolSettings):
-    _op: str
-
-    def __init__(
-        self,
-        kernel_size: Size,
-        stride: Size | None = None,
-        padding: Size | None = 0,
-        dilation: Size = 1,
-        indice_key: Hashable = None,
-        *,
-        site_rule: str = "covering",
-    ) -> None:
-        super().__init__()
-        self._configure(kernel_size, stride, padding, dilation, indice_key, site_rule)
-
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        SparseTensor._check_instance("x", x)
-        return self._pool(fold, x, self._op, backend_for(x.feats).search)
-
-    def extra_repr(self) -> str:
-        return self._describe()
-
-
-class SparseMaxPool3d(_Pool):
+class SparseMaxPool3d(PoolBase, Weightless):
     """The greatest value among the voxels present in each window, even if it is negative.
 
     Windows and output sites are those of `SparseConv3d`, so `SparseInverseConv3d` can undo the
@@ -55,36 +23,25 @@ class SparseMaxPool3d(_Pool):
     _op = "max"
 
 
-class SparseAvgPool3d(_Pool):
+class SparseAvgPool3d(PoolBase, Weightless):
     """The mean of the voxels present in each window. The arguments are `SparseMaxPool3d`'s."""
 
     _op = "mean"
 
 
-class _GlobalPool(nn.Module):
-    _op: str
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def forward(self, x: VarLenTensor) -> torch.Tensor:
-        VarLenTensor._check_instance("x", x)
-        return pool_samples(fold, x, self._op)
-
-
-class SparseGlobalMaxPool(_GlobalPool):
+class SparseGlobalMaxPool(GlobalPoolBase, Weightless):
     """Each sample's greatest values, as a plain (B, *C) array. An empty sample gives 0."""
 
     _op = "max"
 
 
-class SparseGlobalAvgPool(_GlobalPool):
+class SparseGlobalAvgPool(GlobalPoolBase, Weightless):
     """Each sample's mean, as a plain (B, *C) array. An empty sample gives 0."""
 
     _op = "mean"
 
 
-class SparseGlobalSumPool(_GlobalPool):
+class SparseGlobalSumPool(GlobalPoolBase, Weightless):
     """Each sample's sum, as a plain (B, *C) array."""
 
     _op = "sum"

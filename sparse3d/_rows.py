@@ -1,14 +1,16 @@
 """Folding rows over a `RowMap`, differentiable to any order."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from sparse3d_shared._folding import fold_stock, max_derivative
+from sparse3d_shared._folding import fold_kernel, fold_stock, max_derivative
 from sparse3d_shared._row_maps import RowMap
 
-from ._backends import backend_for, cpu
+from ._backends import backend_for
+from ._backends.portable import PORTABLE
 from ._framework import TORCH
 
 
@@ -16,29 +18,31 @@ def fold(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
     """The "sum" or "max" of the (N, *C) features that each target of `rows` lists."""
     if not feats.is_floating_point() or feats.itemsize < 2:
         return fold_stock(TORCH, op, rows, feats)
-    uses_kernel = backend_for(feats).name == "cpu"
+    kernel = fold_kernel(TORCH, PORTABLE if feats.is_meta else backend_for(feats))
     if feats.ndim == 2:
-        return _Fold.apply(uses_kernel, op, rows, feats)
+        return _Fold.apply(kernel, op, rows, feats)
     flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
-    return _Fold.apply(uses_kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
+    return _Fold.apply(kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
 
 
 class _Fold(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, uses_kernel: bool, op: str, rows: RowMap, *operands: torch.Tensor
+        ctx: Any,
+        kernel: Callable[..., torch.Tensor],
+        op: str,
+        rows: RowMap,
+        *operands: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.uses_kernel, ctx.op, ctx.rows = uses_kernel, op, rows
+        ctx.kernel, ctx.op, ctx.rows = kernel, op, rows
         # Never the result, which the next layer may edit in place.
         ctx.save_for_backward(*(operands if op == "max" else operands[1:]))
-        if uses_kernel:
-            return cpu.fold_rows(op, rows, *operands)
-        return fold_stock(TORCH, op, rows, *operands)
+        return kernel(op, rows, *operands)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         def again(op: str, rows: RowMap, *operands: torch.Tensor) -> torch.Tensor:
-            return _Fold.apply(ctx.uses_kernel, op, rows, *operands)
+            return _Fold.apply(ctx.kernel, op, rows, *operands)
 
         saved = ctx.saved_tensors
         if ctx.op == "max":

@@ -32,12 +32,7 @@ def sparse_union(inputs: Sequence[SparseTensor]) -> list[SparseTensor]:
     Args:
         inputs: Tensors of one batch size and scale, with any channels.
     """
-    if isinstance(inputs, SparseTensor):  # Iterating over it would give its samples.
-        raise TypeError("inputs must be a list of tensors, got one tensor. Put it in a list.")
-    inputs = list(inputs)
-    for x in inputs:
-        SparseTensor._check_instance("Each input", x)
-    return _sets.union(fold, inputs)
+    return _sets.union(fold, _sets.checked_list(SparseTensor, inputs))
 
 
 def sparse_add(x: SparseTensor, y: SparseTensor) -> SparseTensor:

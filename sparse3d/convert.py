@@ -7,21 +7,14 @@ import numpy as np
 from torch import nn
 
 from sparse3d_shared._conversion import ConversionReport, Converter, Rename
-from sparse3d_shared._convolution_layers import ConvSettings
 from sparse3d_shared._layouts import Unplaceable
 
-from ._convolution import SparseConv3d, SparseInverseConv3d
 from ._model_state import TorchModelState
 
 __all__ = ["ConversionReport", "load_foreign_weights"]
 
 
 class _TorchConverter(Converter):
-    def kind(self, layer: ConvSettings) -> str:
-        if isinstance(layer, SparseInverseConv3d):
-            return "inverse"
-        return "forward" if isinstance(layer, SparseConv3d) else "transposed"
-
     def other_weight(self, layer: Any, stored: np.ndarray) -> np.ndarray:
         if hasattr(layer, "conv1x1"):
             raise Unplaceable("the layer keeps spconv's own layout; use load_state_dict")

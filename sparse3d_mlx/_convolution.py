@@ -1,10 +1,8 @@
 """Submanifold, strided, inverse and transposed convolution."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import mlx.core as mx
-from mlx import nn
 
 from sparse3d_shared._checks import Size
 from sparse3d_shared._convolution import (
@@ -14,10 +12,17 @@ from sparse3d_shared._convolution import (
     plan_inverse,
     plan_transposed,
 )
-from sparse3d_shared._convolution_layers import ConvSettings, initial_bound
+from sparse3d_shared._convolution_layers import (
+    ConvBase,
+    ConvSettings,
+    InverseConvBase,
+    TransposedConvBase,
+    initial_bound,
+)
 from sparse3d_shared._neighbours import Search
 
 from ._backends import backend_for
+from ._forwarding import Forwarding
 from ._products import gather_multiply
 from ._tensors import MlxSparseTensor
 
@@ -105,7 +110,7 @@ def _convolve(
     return plan.output(x, gather_multiply(x.feats, weight, bias, plan.neighbours, backend))
 
 
-class _Convolution(nn.Module, ConvSettings):
+class _Convolution(Forwarding, ConvSettings):
     def _make_parameters(self, bias: bool, inverse: bool) -> None:
         shape = self._weight_shape(inverse)
         bound = initial_bound(shape)
@@ -116,93 +121,22 @@ class _Convolution(nn.Module, ConvSettings):
         return self._describe(self.bias is not None)
 
 
-class MlxSparseConv3d(_Convolution):
+class MlxSparseConv3d(ConvBase, _Convolution):
     """Dense convolution, read at the active sites. See `sparse3d.SparseConv3d` for the rules."""
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        padding: Size | None = None,
-        bias: bool = True,
-        indice_key: Hashable = None,
-        *,
-        groups: int = 1,
-        site_rule: str = "covering",
-    ) -> None:
-        super().__init__()
-        geometry = kernel_size, stride, dilation, padding, indice_key
-        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
-        self._make_parameters(bias, inverse=False)
-
-    def __call__(
-        self, x: MlxSparseTensor, onto: MlxSparseTensor | mx.array | None = None
-    ) -> MlxSparseTensor:
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
-        options: dict[str, Any] = {"groups": self.groups, "site_rule": self.site_rule}
-        return mlx_sparse_conv3d(x, self.weight, self.bias, *geometry, **options, onto=onto)
+    _function = staticmethod(mlx_sparse_conv3d)
 
 
-class MlxSparseInverseConv3d(_Convolution):
+class MlxSparseInverseConv3d(InverseConvBase, _Convolution):
     """Undoes the latest strided layer's change of sites. See `sparse3d.SparseInverseConv3d`."""
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        bias: bool = True,
-        indice_key: Hashable = None,
-        *,
-        groups: int = 1,
-        site_rule: str = "covering",
-    ) -> None:
-        super().__init__()
-        geometry = kernel_size, stride, dilation, None, indice_key
-        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
-        self._make_parameters(bias, inverse=True)
-
-    def __call__(self, x: MlxSparseTensor) -> MlxSparseTensor:
-        geometry = self.stride, self.dilation, self.indice_key
-        return mlx_sparse_inverse_conv3d(
-            x, self.weight, self.bias, *geometry, groups=self.groups, site_rule=self.site_rule
-        )
+    _function = staticmethod(mlx_sparse_inverse_conv3d)
 
 
-class MlxSparseConvTranspose3d(_Convolution):
+class MlxSparseConvTranspose3d(TransposedConvBase, _Convolution):
     """Dense `conv_transpose3d`, on every site that it reaches.
 
     See `sparse3d.SparseConvTranspose3d`.
     """
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        padding: Size | None = None,
-        bias: bool = True,
-        indice_key: Hashable = None,
-        *,
-        groups: int = 1,
-    ) -> None:
-        super().__init__()
-        self._configure(
-            in_channels, out_channels, kernel_size, stride, dilation, padding, indice_key, groups
-        )
-        self._make_parameters(bias, inverse=True)
-
-    def __call__(
-        self, x: MlxSparseTensor, onto: MlxSparseTensor | mx.array | None = None
-    ) -> MlxSparseTensor:
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
-        return mlx_sparse_conv_transpose3d(
-            x, self.weight, self.bias, *geometry, groups=self.groups, onto=onto
-        )
+    _function = staticmethod(mlx_sparse_conv_transpose3d)

@@ -1,43 +1,11 @@
 """Pooling over the voxels present in a window, or in a whole sample."""
 
-from collections.abc import Hashable
+from sparse3d_shared._weightless_layers import GlobalPoolBase, PoolBase
 
-import mlx.core as mx
-from mlx import nn
-
-from sparse3d_shared._checks import Size
-from sparse3d_shared._pooling import PoolSettings, pool_samples
-
-from ._backends import backend_for
-from ._rows import fold
-from ._tensors import MlxSparseTensor, MlxVarLenTensor
+from ._weightless import Weightless
 
 
-class _Pool(nn.Module, PoolSettings):
-    _op: str
-
-    def __init__(
-        self,
-        kernel_size: Size,
-        stride: Size | None = None,
-        padding: Size | None = 0,
-        dilation: Size = 1,
-        indice_key: Hashable = None,
-        *,
-        site_rule: str = "covering",
-    ) -> None:
-        super().__init__()
-        self._configure(kernel_size, stride, padding, dilation, indice_key, site_rule)
-
-    def __call__(self, x: MlxSparseTensor) -> MlxSparseTensor:
-        MlxSparseTensor._check_instance("x", x)
-        return self._pool(fold, x, self._op, backend_for(x.feats).search)
-
-    def _extra_repr(self) -> str:
-        return self._describe()
-
-
-class MlxSparseMaxPool3d(_Pool):
+class MlxSparseMaxPool3d(PoolBase, Weightless):
     """The greatest value among the voxels present in each window, even if it is negative.
 
     See `sparse3d.SparseMaxPool3d`.
@@ -46,24 +14,13 @@ class MlxSparseMaxPool3d(_Pool):
     _op = "max"
 
 
-class MlxSparseAvgPool3d(_Pool):
+class MlxSparseAvgPool3d(PoolBase, Weightless):
     """The mean of the voxels present in each window. See `sparse3d.SparseAvgPool3d`."""
 
     _op = "mean"
 
 
-class _GlobalPool(nn.Module):
-    _op: str
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def __call__(self, x: MlxVarLenTensor) -> mx.array:
-        MlxVarLenTensor._check_instance("x", x)
-        return pool_samples(fold, x, self._op)
-
-
-class MlxSparseGlobalMaxPool(_GlobalPool):
+class MlxSparseGlobalMaxPool(GlobalPoolBase, Weightless):
     """Each sample's greatest values, as a plain (B, *C) array. An empty sample gives 0.
 
     See `sparse3d.SparseGlobalMaxPool`.
@@ -72,7 +29,7 @@ class MlxSparseGlobalMaxPool(_GlobalPool):
     _op = "max"
 
 
-class MlxSparseGlobalAvgPool(_GlobalPool):
+class MlxSparseGlobalAvgPool(GlobalPoolBase, Weightless):
     """Each sample's mean, as a plain (B, *C) array. An empty sample gives 0.
 
     See `sparse3d.SparseGlobalAvgPool`.
@@ -81,7 +38,7 @@ class MlxSparseGlobalAvgPool(_GlobalPool):
     _op = "mean"
 
 
-class MlxSparseGlobalSumPool(_GlobalPool):
+class MlxSparseGlobalSumPool(GlobalPoolBase, Weightless):
     """Each sample's sum, as a plain (B, *C) array. See `sparse3d.SparseGlobalSumPool`."""
 
     _op = "sum"

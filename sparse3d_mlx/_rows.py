@@ -2,20 +2,16 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import mlx.core as mx
 
-from sparse3d_shared._cpu import load_kernels
-from sparse3d_shared._cpu.teams import Team, default_thread_count
-from sparse3d_shared._folding import fold_stock, max_derivative
+from sparse3d_shared._folding import fold_kernel, fold_stock, max_derivative
 from sparse3d_shared._row_maps import RowMap
 
 from ._backends import backend_for
-from ._bridge import is_traced, new_output, to_numpy
 from ._framework import MLX
-
-_TEAM = Team(default_thread_count)
 
 
 def fold(op: str, rows: RowMap, feats: mx.array) -> mx.array:
@@ -23,23 +19,16 @@ def fold(op: str, rows: RowMap, feats: mx.array) -> mx.array:
     if not MLX.is_floating(feats):
         return fold_stock(MLX, op, rows, feats)
     flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
-    folded = _fold(backend_for(feats).name == "cpu", op, rows, flat)
+    folded = _fold(fold_kernel(MLX, backend_for(feats)), op, rows, flat)
     return folded.reshape(rows.target_count, *feats.shape[1:])
 
 
-def _fold(uses_kernel: bool, op: str, rows: RowMap, *operands: mx.array) -> mx.array:
-    again = functools.partial(_fold, uses_kernel)
+def _fold(kernel: Callable[..., mx.array], op: str, rows: RowMap, *operands: mx.array) -> mx.array:
+    again = functools.partial(_fold, kernel)
 
     @mx.custom_function
     def folded(*operands: mx.array) -> mx.array:
-        # A derivative can be traced where its forward pass was not.
-        if not uses_kernel or is_traced(*operands):
-            return fold_stock(MLX, op, rows, *operands)
-        dtype = operands[0].dtype
-        out, view = new_output((rows.target_count, operands[0].shape[1]), dtype)
-        precision = str(dtype).rpartition(".")[2]
-        load_kernels().fold_rows(_TEAM, precision, op, rows, view, *map(to_numpy, operands))
-        return out
+        return kernel(op, rows, *operands)
 
     # MLX hands these rules a lone array for one operand, and a sequence for several.
     @folded.vjp

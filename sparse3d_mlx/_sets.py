@@ -21,12 +21,7 @@ def mlx_sparse_union(inputs: Sequence[MlxSparseTensor]) -> list[MlxSparseTensor]
 
     See `sparse3d.sparse_union`.
     """
-    if isinstance(inputs, MlxSparseTensor):  # Iterating over it would give its samples.
-        raise TypeError("inputs must be a list of tensors, got one tensor. Put it in a list.")
-    inputs = list(inputs)
-    for x in inputs:
-        MlxSparseTensor._check_instance("Each input", x)
-    return _sets.union(fold, inputs)
+    return _sets.union(fold, _sets.checked_list(MlxSparseTensor, inputs))
 
 
 def mlx_sparse_add(x: MlxSparseTensor, y: MlxSparseTensor) -> MlxSparseTensor:

@@ -8,10 +8,8 @@ import numpy as np
 from mlx import nn
 
 from sparse3d_shared._conversion import ConversionReport, Converter, Rename
-from sparse3d_shared._convolution_layers import ConvSettings
 
 from ._bridge import to_numpy
-from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d
 from ._framework import MLX
 from ._model_state import MlxModelState
 
@@ -19,11 +17,6 @@ __all__ = ["ConversionReport", "mlx_load_foreign_weights"]
 
 
 class _MlxConverter(Converter):
-    def kind(self, layer: ConvSettings) -> str:
-        if isinstance(layer, MlxSparseInverseConv3d):
-            return "inverse"
-        return "forward" if isinstance(layer, MlxSparseConv3d) else "transposed"
-
     def to_numpy(self, value: Any) -> np.ndarray:
         if isinstance(value, mx.array):
             value = to_numpy(MLX.widened(value))

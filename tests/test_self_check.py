@@ -8,6 +8,7 @@ import pytest
 
 from sparse3d_shared import _first_run, _self_check
 from sparse3d_shared._backends import BackendBroken
+from sparse3d_shared._cpu.backend import CpuBackend
 
 
 @pytest.fixture
@@ -45,8 +46,8 @@ def test_a_sound_install_passes(fe, run):
     ("product", "named"), [("gather_multiply", "output"), ("weight_gradient", "weight gradient")]
 )
 def test_a_slightly_wrong_result_fails(run, cpu, monkeypatch, product, named):
-    right = getattr(cpu._Cpu, product)
-    monkeypatch.setattr(cpu._Cpu, product, lambda *operands: right(*operands) * 1.00001)
+    right = getattr(CpuBackend, product)
+    monkeypatch.setattr(CpuBackend, product, lambda *operands: right(*operands) * 1.00001)
     status, report = run()
     assert status == 1
     assert f"| cpu | float32 | WRONG: {named} of 4 to 6 channels" in report

@@ -40,10 +40,6 @@ class Converter:
         check_choice("source", source, SOURCES)
         self._model, self._source = model, source
 
-    def kind(self, layer: ConvSettings) -> str:
-        """Which it is of "forward", "inverse" and "transposed"."""
-        raise NotImplementedError
-
     def to_numpy(self, value: Any) -> np.ndarray:
         """The values of a PyTorch tensor, even where PyTorch is not the framework in use."""
         if hasattr(value, "detach") and hasattr(value, "numpy"):
@@ -56,7 +52,7 @@ class Converter:
 
     def other_weight(self, layer: Any, stored: np.ndarray) -> np.ndarray:
         """The weight of a layer that is no native convolution, from PyTorch's layout."""
-        return stored
+        raise NotImplementedError
 
     def load(self, state: Mapping[str, Any], rename: Rename, strict: bool) -> ConversionReport:
         if not isinstance(state, Mapping):
@@ -119,7 +115,7 @@ class Converter:
         return model.framework.from_plan(np.array(array, order="C"), model.framework.xp.zeros((0,)))
 
     def _convolution_weight(self, layer: ConvSettings, stored: np.ndarray) -> np.ndarray:
-        kind, is_single = self.kind(layer), layer.kernel_size == UNIT
+        kind, is_single = layer._kind, layer.kernel_size == UNIT
         if layer.groups != 1:
             raise Unplaceable(f"the layer has {layer.groups} groups, and {self._source} has one")
         if "spconv" in self._source and kind == "inverse" and is_single and layer.stride != UNIT:
@@ -136,13 +132,13 @@ class Converter:
             return None
         if self._source == "torchsparse" and layer.dilation != UNIT:
             return f"{key}: torchsparse ignores dilation; use dilation=1"
-        remedy = _geometry_remedy(layer, self.kind(layer), self._source)
+        remedy = _geometry_remedy(layer, self._source)
         return remedy and f"{key}: build the layer with {remedy}"
 
 
-def _geometry_remedy(layer: ConvSettings, kind: str, source: str) -> str | None:
+def _geometry_remedy(layer: ConvSettings, source: str) -> str | None:
     """The arguments that a layer lacks to have the sites and padding it has in `source`."""
-    kernel, stride, dilation = layer.kernel_size, layer.stride, layer.dilation
+    kind, kernel, stride, dilation = layer._kind, layer.kernel_size, layer.stride, layer.dilation
     wanted = Window.minkowski(kernel, stride, dilation).padding
     if kind == "transposed":
         agrees = Window.strided(kernel, stride, layer.padding, dilation).padding == wanted

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, ClassVar
 
-from ._checks import checked_int
+from ._checks import Size, checked_int
 from ._convolution import (
     layer_window,
 )
@@ -12,7 +12,15 @@ from ._window import UNIT
 
 
 class ConvSettings:
-    """The arguments of a convolution layer, checked. Mixed into each framework's module."""
+    """The arguments of a convolution layer, checked."""
+
+    _kind: ClassVar[str]  # "forward", "inverse" or "transposed".
+    _function: Any  # The front end's functional form of the layer.
+    weight: Any
+    bias: Any
+
+    def _make_parameters(self, bias: bool, inverse: bool) -> None:
+        raise NotImplementedError
 
     def _configure(
         self,
@@ -52,6 +60,88 @@ class ConvSettings:
             if getattr(self, name) != default:
                 parts.append(f"{name}={getattr(self, name)!r}")
         return ", ".join(parts if has_bias else [*parts, "bias=False"])
+
+
+class ConvBase(ConvSettings):
+    _kind = "forward"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        padding: Size | None = None,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+        site_rule: str = "covering",
+    ) -> None:
+        super().__init__()
+        geometry = kernel_size, stride, dilation, padding, indice_key
+        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
+        self._make_parameters(bias, inverse=False)
+
+    def forward(self, x: Any, onto: Any = None) -> Any:
+        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        options = {"groups": self.groups, "site_rule": self.site_rule, "onto": onto}
+        return self._function(x, self.weight, self.bias, *geometry, **options)
+
+
+class InverseConvBase(ConvSettings):
+    _kind = "inverse"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+        site_rule: str = "covering",
+    ) -> None:
+        super().__init__()
+        geometry = kernel_size, stride, dilation, None, indice_key
+        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
+        self._make_parameters(bias, inverse=True)
+
+    def forward(self, x: Any) -> Any:
+        geometry = self.stride, self.dilation, self.indice_key
+        options = {"groups": self.groups, "site_rule": self.site_rule}
+        return self._function(x, self.weight, self.bias, *geometry, **options)
+
+
+class TransposedConvBase(ConvSettings):
+    _kind = "transposed"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        padding: Size | None = None,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        *,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        self._configure(
+            in_channels, out_channels, kernel_size, stride, dilation, padding, indice_key, groups
+        )
+        self._make_parameters(bias, inverse=True)
+
+    def forward(self, x: Any, onto: Any = None) -> Any:
+        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        return self._function(x, self.weight, self.bias, *geometry, groups=self.groups, onto=onto)
 
 
 def initial_bound(weight_shape: tuple[int, ...]) -> float:

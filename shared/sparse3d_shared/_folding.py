@@ -1,10 +1,12 @@
 """Folding features over a `RowMap` in stock operations, and what both front ends add to a fold."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ._backends import Backend
 from ._framework import Array, Framework, cached_array
 from ._plan_ops import PlanArray
 from ._row_maps import RowMap
@@ -24,6 +26,11 @@ def summable(framework: Framework, feats: Array) -> Array:
     if framework.is_floating(feats):
         return feats
     return framework.astype(feats, framework.reduce("sum", feats[:0], (0,)).dtype)
+
+
+def fold_kernel(framework: Framework, backend: Backend) -> Callable[..., Array]:
+    """`fold_stock` on two-dimensional floats: by the backend's own `fold_rows`, if it has one."""
+    return getattr(backend, "fold_rows", None) or functools.partial(fold_stock, framework)
 
 
 def max_derivative(

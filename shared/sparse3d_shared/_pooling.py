@@ -1,60 +1,33 @@
 """Pooling over windows and over whole samples, for both frameworks."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from ._checks import check_choice
-from ._convolution import SITE_RULES, plan_convolution
+from ._convolution import plan_convolution
 from ._folding import Fold, per_row, summable
 from ._framework import Array
-from ._neighbours import Search
 from ._plan_ops import HOST, PlanOps
 from ._row_maps import RowMap, offsets
 from ._samples import Samples
 from ._sparse import Self
 from ._tracing import untraced
 from ._varlen import VarLenBase
-from ._window import Window
 
 # A sample is summed in runs of this many rows, then over those sums, which keeps the error small.
 _RUN = 256
 
 
-class PoolSettings:
-    """The arguments of a pooling layer, checked. Mixed into each framework's module."""
-
-    def _configure(
-        self,
-        kernel_size: Any,
-        stride: Any,
-        padding: Any,
-        dilation: Any,
-        indice_key: Hashable,
-        site_rule: str,
-    ) -> None:
-        check_choice("site_rule", site_rule, tuple(SITE_RULES))
-        stride = kernel_size if stride is None else stride
-        window = Window.strided(kernel_size, stride, padding, dilation)
-        self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
-        self.padding = None if padding is None else window.padding
-        self.indice_key, self.site_rule = indice_key, site_rule
-
-    @untraced
-    def _pool(self, fold: Fold, x: Self, op: str, search: Search) -> Self:
-        if op == "mean":
-            x._framework.check_floating("A mean", x.feats)
-        geometry = self.kernel_size, self.stride, self.dilation, self.padding, self.indice_key
-        plan = plan_convolution(x, *geometry, search, self.site_rule)
-        rows = RowMap.of_table(plan.neighbours.table)
-        if op == "max":
-            return plan.output(x, fold("max", rows, x.feats))
-        return plan.output(x, fold("sum", rows.averaged(), x.feats))
-
-    def _describe(self) -> str:
-        names = ("kernel_size", "stride", "padding", "dilation")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+@untraced
+def pool_windows(fold: Fold, x: Self, op: str, *geometry: Any) -> Self:
+    """The "max" or "mean" of each window. `geometry` is as for `plan_convolution`."""
+    if op == "mean":
+        x._framework.check_floating("A mean", x.feats)
+    plan = plan_convolution(x, *geometry)
+    rows = RowMap.of_table(plan.neighbours.table)
+    if op == "max":
+        return plan.output(x, fold("max", rows, x.feats))
+    return plan.output(x, fold("sum", rows.averaged(), x.feats))
 
 
 @untraced

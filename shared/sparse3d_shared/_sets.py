@@ -12,7 +12,7 @@ from ._geometry import check_coords, int32_coords
 from ._merging import Merge
 from ._plan_ops import PlanArray
 from ._row_maps import RowMap
-from ._sites import SiteSet
+from ._sites import SiteSet, largest_extent
 from ._sparse import Self, SparseBase
 from ._storage import store_scale
 from ._tracing import untraced
@@ -48,6 +48,15 @@ def lookup(x: SparseBase, coords: Array) -> Array:
     sites = x._sites
     queries = sites.ops.adopt(framework.to_plan(int32_coords(framework, coords)))
     return framework.from_plan(sites.index.lookup(queries), x.feats)
+
+
+def checked_list(kind: type[Self], inputs: Sequence[Self]) -> list[Self]:
+    if isinstance(inputs, kind):  # Iterating over it would give its samples.
+        raise TypeError("inputs must be a list of tensors, got one tensor. Put it in a list.")
+    inputs = list(inputs)
+    for x in inputs:
+        kind._check_instance("Each input", x)
+    return inputs
 
 
 @untraced
@@ -91,11 +100,8 @@ def _plan_union(inputs: Sequence[SparseBase]) -> tuple[SiteSet, list[RowMap]]:
         return merge.sites.coords, picks, Cache()
 
     coords, picks, cache = first.cache_with(*others).get_or_build("union", build)
-    extents, extent = [sites.extent for sites in all_sites if sites.extent is not None], None
-    if len(extents) == len(all_sites):
-        width, height, depth = map(max, zip(*extents, strict=True))
-        extent = (width, height, depth)
-    return _derived(first, coords, extent, cache), [pick.transposed() for pick in picks]
+    sites = _derived(first, coords, largest_extent(all_sites), cache)
+    return sites, [pick.transposed() for pick in picks]
 
 
 def _derived(origin: SiteSet, coords: PlanArray, extent: Triple | None, cache: Cache) -> SiteSet:

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -193,6 +193,15 @@ class SiteSet:
                 self.cache.setdefault(key, value)
         extent, link = self.extent or other.extent, self.link or other.link
         return self if extent == self.extent and link is self.link else self.variant(extent, link)
+
+
+def largest_extent(all_sites: Sequence[SiteSet]) -> Triple | None:
+    """The extent that holds every set's, if they all declare one."""
+    extents = [sites.extent for sites in all_sites if sites.extent is not None]
+    if len(extents) < len(all_sites):
+        return None
+    x, y, z = map(max, zip(*extents, strict=True))
+    return x, y, z
 
 
 def _holds(entry: Any, cache: Cache) -> bool:

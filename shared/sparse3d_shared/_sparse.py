@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from ._checks import Triple, check_batch_size, checked_int, checked_triple, per_axis
+from ._checks import check_batch_size, checked_int, checked_triple, per_axis
 from ._dense import box_coords, from_grid, to_grid
 from ._framework import Array
 from ._geometry import Geometry, check_coords, int32_coords
 from ._sample_math import split_samples
 from ._samples import Samples, sample_of_rows
-from ._sites import SiteSet
+from ._sites import SiteSet, largest_extent
 from ._storage import FORMAT, Scale, check_format, load_scale, load_sites, store_scale, store_sites
 from ._tracing import untraced
 from ._varlen import VarLenBase
@@ -276,12 +276,7 @@ class SparseBase(VarLenBase):
             coords[row : row + len(sites), 0] += batch_size
             row, batch_size = row + len(sites), batch_size + sites.batch_size
         check_batch_size(batch_size)
-        extents = [sites.extent for sites in all_sites if sites.extent is not None]
-        extent: Triple | None = None
-        if len(extents) == len(all_sites):
-            x, y, z = map(max, zip(*extents, strict=True))
-            extent = (x, y, z)
-        return self._on(feats, SiteSet(ops, coords, batch_size, extent))
+        return self._on(feats, SiteSet(ops, coords, batch_size, largest_extent(all_sites)))
 
     @classmethod
     @untraced

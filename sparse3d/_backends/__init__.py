@@ -19,6 +19,8 @@ from .portable import PORTABLE
 
 
 def backend_for(feats: torch.Tensor) -> Backend:
+    if feats.is_meta:  # Its maps are planned on the host, for a later pass there.
+        feats = torch.empty(0, device="cpu")
     fast = {
         "cpu": lambda: cpu.load(feats.device),
         "triton": lambda: triton.load(feats),

@@ -124,9 +124,8 @@ class Sites:
         rows = self.rows
         merge = Merge(rows.ops, rows.coords, rows.batch_size)
         self.distinct = merge.sites.variant(rows.extent, None)
-        ascending, order = rows.ops.sort(merge.site_of_row, len(rows))
-        starts = rows.ops.searchsorted(ascending, rows.ops.arange(len(merge.sites)))
-        self._first_rows = TORCH.from_plan(order[starts], like)
+        first_rows = merge.rows.sources[merge.rows.starts[:-1]]
+        self._first_rows = TORCH.from_plan(rows.ops.astype(first_rows, "int64"), like)
         self._site_of_row = TORCH.from_plan(merge.site_of_row, like)
         _warn_of_duplicates()
 

@@ -1,0 +1,21 @@
+"""The base of the shared layer's pooling and resampling modules."""
+
+from torch import nn
+
+from sparse3d_shared._neighbours import Search
+from sparse3d_shared._weightless_layers import WeightlessBase
+
+from ._backends import backend_for
+from ._rows import fold
+from ._tensors import SparseTensor, VarLenTensor
+
+
+class Weightless(nn.Module, WeightlessBase):
+    _sparse_class, _var_len_class = SparseTensor, VarLenTensor
+    _fold = staticmethod(fold)
+
+    def _search_for(self, x: SparseTensor) -> Search:
+        return backend_for(x.feats).search
+
+    def extra_repr(self) -> str:
+        return self._describe()

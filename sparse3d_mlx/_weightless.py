@@ -1,0 +1,20 @@
+"""The base of the shared layer's pooling and resampling modules."""
+
+from sparse3d_shared._neighbours import Search
+from sparse3d_shared._weightless_layers import WeightlessBase
+
+from ._backends import backend_for
+from ._forwarding import Forwarding
+from ._rows import fold
+from ._tensors import MlxSparseTensor, MlxVarLenTensor
+
+
+class Weightless(Forwarding, WeightlessBase):
+    _sparse_class, _var_len_class = MlxSparseTensor, MlxVarLenTensor
+    _fold = staticmethod(fold)
+
+    def _search_for(self, x: MlxSparseTensor) -> Search:
+        return backend_for(x.feats).search
+
+    def _extra_repr(self) -> str:
+        return self._describe()
