@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from sparse3d_shared._checks import checked_int
+
 from ._pointwise import check_weight, on_feats
 from ._tensors import Batch, VarLenTensor
 
@@ -29,6 +31,7 @@ class SparseBatchNorm(nn.Module):
         track_running_stats: bool = True,
     ) -> None:
         super().__init__()
+        num_features = checked_int("num_features", num_features)
         self.bn = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, x: Batch) -> Batch:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from sparse3d_shared._norms import check_groups, check_row_shape, group_normalise
+from sparse3d_shared._norms import check_groups, check_row_shape, checked_row_shape, group_normalise
 
 from ._framework import TORCH
 from ._pointwise import check_weight
@@ -52,7 +52,7 @@ class SparseLayerNorm(nn.LayerNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine)
+        super().__init__(list(checked_row_shape(normalized_shape)), eps, elementwise_affine)
 
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         VarLenTensor._check_instance("x", input)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from sparse3d_shared._checks import check_choice, dtype_mismatch
+
 from ._framework import TORCH
 from ._products import is_autocasting
 from ._tensors import Batch, VarLenTensor
@@ -24,10 +26,7 @@ def check_weight(weight: torch.Tensor | None, feats: torch.Tensor, mixes: bool =
     TORCH.check_same_device("weight", weight, "feats", feats)
     is_mixed = mixes and feats.dtype in _HALVES and weight.dtype == torch.float32
     if weight.dtype != feats.dtype and not is_mixed and not is_autocasting(feats.device):
-        raise TypeError(
-            f"weight is {weight.dtype} but feats is {feats.dtype}. "
-            "Cast the layer or the tensor so that they agree."
-        )
+        raise dtype_mismatch("weight", weight, feats)
 
 
 class SparseLinear(nn.Linear):
@@ -56,6 +55,10 @@ class SparseSiLU(nn.SiLU):
 
 class SparseGELU(nn.GELU):
     """`nn.GELU` on the features."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        check_choice("approximate", approximate, ("none", "tanh"))
+        super().__init__(approximate)
 
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         return on_feats(input, super().forward)

@@ -29,7 +29,8 @@ class VarLenTensor(VarLenBase):
     __module__ = "sparse3d"  # The name that stored tensors carry.
     _framework = TORCH
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         register_pytree(cls)
         register_transport(cls)
 

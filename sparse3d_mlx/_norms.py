@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 from mlx import nn
 
-from sparse3d_shared._checks import checked_int
-from sparse3d_shared._norms import check_groups, check_row_shape, group_normalise
+from sparse3d_shared._norms import check_groups, check_row_shape, checked_row_shape, group_normalise
 
 from ._framework import MLX
 from ._tensors import Batch, MlxVarLenTensor
@@ -45,8 +44,7 @@ class MlxSparseLayerNorm(nn.Module):
         elementwise_affine: bool = True,
     ) -> None:
         super().__init__()
-        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        self.normalized_shape = tuple(checked_int("normalized_shape", size) for size in sizes)
+        self.normalized_shape = checked_row_shape(normalized_shape)
         self.eps = eps
         self.weight = mx.ones(self.normalized_shape) if elementwise_affine else None
         self.bias = mx.zeros(self.normalized_shape) if elementwise_affine else None

@@ -238,3 +238,21 @@ def test_attention_settings_are_checked_and_are_no_parameters(fe):
     x = fe.sparse(np.ones((2, 4)), line(0, 1))
     with pytest.raises(ValueError, match=r"context .* \(B, L, 4\)"):
         fe.SparseMultiHeadAttention(4, 2, type="cross")(x, x.feats)
+
+
+@pytest.mark.parametrize(
+    ("layer", "argument", "name"),
+    [
+        ("SparseBatchNorm", 0, "num_features"),
+        ("SparseLayerNorm", (2, 0), "normalized_shape"),
+        ("SparseGELU", "erf", "approximate"),
+    ],
+)
+def test_both_frameworks_check_the_same_arguments(fe, layer, argument, name):
+    with pytest.raises(ValueError, match=name):
+        getattr(fe, layer)(argument)
+
+
+def test_a_huge_batch_index_is_named(fe):
+    with pytest.raises(ValueError, match="batch must fit.*Number the samples"):
+        fe.voxelize(np.zeros((1, 3)), None, 1, batch=np.array([2**40]))

@@ -171,3 +171,9 @@ def test_bad_input(fe):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_an_array_factor_is_no_parameter(fe):
+    layer = fe.SparseDownsample(fe.array([2, 1, 2], "int32"))
+    assert layer.factor == (2, 1, 2)
+    assert not list(layer.parameters())

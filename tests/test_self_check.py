@@ -6,8 +6,8 @@ from importlib import import_module
 
 import pytest
 
-from sparse3d_shared import _first_run, _self_check
-from sparse3d_shared._backends import BackendBroken
+from sparse3d_shared import _self_check
+from sparse3d_shared._backends import BackendBroken, BackendFaulty
 from sparse3d_shared._cpu.backend import CpuBackend
 
 
@@ -58,7 +58,7 @@ def test_a_slightly_wrong_result_fails(run, cpu, monkeypatch, product, named):
     ("error", "status", "result"),
     [
         (RuntimeError("a crash"), 1, "FAILED"),
-        (BackendBroken("a first run differs"), 1, "FAILED"),
+        (BackendFaulty("a first run differs"), 1, "FAILED"),
         (BackendBroken("Numba did not load"), 0, "unavailable"),
     ],
 )
@@ -66,7 +66,6 @@ def test_a_backend_that_cannot_run(run, cpu, monkeypatch, error, status, result)
     def load():
         raise error
 
-    monkeypatch.setattr(_first_run, "_faults", {"key": "a first run differs"})
     monkeypatch.setattr(cpu, "_instance", load)
     actual, report = run()
     assert actual == status

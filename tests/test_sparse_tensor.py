@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import typing
 import weakref
 from fractions import Fraction
 
@@ -259,3 +260,16 @@ def test_assigning_an_equal_shape_keeps_the_link(fe, x):
 def test_updating_data_changes_the_tensor(fe, x):
     x.data.update(feats=x.feats * 2)
     assert fe.list(x) == [2, 4, 8]
+
+
+def test_a_subclass_may_be_generic(fe):
+    class Labelled(fe.SparseTensor, typing.Generic[typing.AnyStr]):
+        pass
+
+    assert typing.get_origin(Labelled[str]) is Labelled
+
+
+def test_the_spatial_cache_has_the_name_that_trellis_reads(fe):
+    x = fe.sparse([1], [[0, 0, 0, 0]])
+    x.register_spatial_cache("key", 7)
+    assert x._spatial_cache == {"key": 7}

@@ -219,8 +219,9 @@ def test_a_fault_warns_once_or_raises_if_forced(
     if module is planning:
         backend._planner_fault.cache_clear()
         request.addfinalizer(backend._planner_fault.cache_clear)
-    with pytest.raises(ValueError, match=f"forced but cannot run.*{reason}"):
+    with pytest.raises(ValueError, match=f"forced but cannot run.*{reason}") as refusal:
         layer(fe.sparse([1, 2, 4], line(0, 1, 2)))
+    assert isinstance(refusal.value.__cause__, _backends.BackendFaulty)  # Fails the self-check.
     with sparse3d.use_backend("auto"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

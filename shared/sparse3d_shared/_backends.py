@@ -32,6 +32,10 @@ class BackendBroken(Exception):
     """A backend should serve this call but cannot. Passed over with one warning."""
 
 
+class BackendFaulty(BackendBroken):
+    """It is installed, but its kernels failed or were wrong, so the self-check fails too."""
+
+
 class Backend(Protocol):
     """Neighbour search and two products over a table. Operands are checked and share a dtype.
 

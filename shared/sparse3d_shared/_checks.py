@@ -58,6 +58,13 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
+def dtype_mismatch(name: str, parameter: Any, feats: Any) -> TypeError:
+    return TypeError(
+        f"{name} is {parameter.dtype} but feats is {feats.dtype}. "
+        "Cast the layer or the tensor so that they agree."
+    )
+
+
 def check_row_count(name: str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise ValueError(f"{name} has {rows} rows; the limit is 2^31 - 1. Split the input.")

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ._checks import check_choice, checked_int, checked_triple
+from ._checks import check_choice, checked_int, checked_triple, dtype_mismatch
 from ._framework import Array
 from ._geometry import Geometry, check_coords
 from ._neighbours import NeighbourMap, Search
@@ -168,10 +168,7 @@ def grouped_weight(
         framework.check_array(name, parameter)
         framework.check_same_device(name, parameter, "feats", feats)
         if parameter.dtype != feats.dtype:
-            raise TypeError(
-                f"{name} is {parameter.dtype} but feats is {feats.dtype}. "
-                "Cast the layer or the tensor so that they agree."
-            )
+            raise dtype_mismatch(name, parameter, feats)
     groups = checked_int("groups", groups)
     if weight.ndim != 5 or 0 in weight.shape or weight.shape[0] % groups:
         first, last = ("C_in", "C_out") if inverse else ("C_out", "C_in")

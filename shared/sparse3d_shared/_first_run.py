@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ._backends import Backend, BackendBroken
+from ._backends import Backend, BackendFaulty
 from ._framework import Array, Framework
 from ._plan_ops import HOST
 from ._sites import SiteSet
@@ -14,7 +14,7 @@ _faults: dict[object, str | None] = {}
 
 
 def require_working(framework: Framework, backend: Backend, portable: Backend, like: Array) -> None:
-    """Raise BackendBroken unless `backend` equals `portable` in the dtype and device of `like`.
+    """Raise BackendFaulty unless `backend` equals `portable` in the dtype and device of `like`.
 
     The comparison runs once for each; its verdict is kept.
     """
@@ -25,7 +25,7 @@ def require_working(framework: Framework, backend: Backend, portable: Backend, l
         except Exception as error:  # Compilers and drivers fail in every way.
             _faults[key] = f"its first run failed ({type(error).__name__}: {error})"
     if _faults[key] is not None:
-        raise BackendBroken(_faults[key])
+        raise BackendFaulty(_faults[key])
 
 
 def _find_fault(

@@ -132,7 +132,12 @@ def check_coords(framework: Framework, coords: Any, name: str = "coords") -> Non
     check_row_count(name, coords.shape[0])
 
 
-def int32_coords(framework: Framework, coords: Array) -> Array:
+def int32_coords(
+    framework: Framework,
+    coords: Array,
+    name: str = "coords",
+    remedy: str = "Subtract a common origin.",
+) -> Array:
     """Integer coordinates as int32, or an error if they do not fit."""
     if coords.dtype == framework.xp.int32:
         return coords
@@ -140,5 +145,5 @@ def int32_coords(framework: Framework, coords: Array) -> Array:
         ops, values = framework.plan_ops(coords), framework.to_plan(coords)
         if "uint" in str(coords.dtype):  # Devices have few operations on unsigned integers.
             ops, values = HOST, HOST.adopt(values)
-        check_int32_range("coords", *ops.column_bounds(values), "Subtract a common origin.")
+        check_int32_range(name, *ops.column_bounds(values), remedy)
     return framework.astype(coords, framework.xp.int32)

@@ -1,7 +1,7 @@
 """Group norm's arithmetic, and the checks of the norms' arguments."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ._checks import checked_int
 from ._framework import Array
@@ -36,6 +36,11 @@ def group_normalise(
     per_channel = (channels, *(1,) * (len(shape) - 2))
     out = out if weight is None else out * weight.reshape(per_channel)
     return out if bias is None else out + bias.reshape(per_channel)
+
+
+def checked_row_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = normalized_shape if isinstance(normalized_shape, Iterable) else [normalized_shape]
+    return tuple(checked_int("normalized_shape", size) for size in sizes)
 
 
 def check_row_shape(x: VarLenBase, normalized_shape: Sequence[int]) -> None:

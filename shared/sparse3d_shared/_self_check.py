@@ -12,8 +12,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from . import _first_run
-from ._backends import BACKEND_NAMES, BackendBroken, BackendUnfit, BackendWarning, use_backend
+from ._backends import (
+    BACKEND_NAMES,
+    BackendBroken,
+    BackendFaulty,
+    BackendUnfit,
+    BackendWarning,
+    use_backend,
+)
 from ._framework import Array
 from ._shells import sphere_shell
 from ._version import __version__
@@ -103,10 +109,8 @@ def _report(device: Device, name: str, dtype: str, cases: list["_Case"], shell: 
         reason = error.__cause__
         if isinstance(reason, BackendUnfit):
             return True
-        # A backend that is not installed is no fault. One that failed its first run is.
-        passed = (
-            isinstance(reason, BackendBroken) and str(reason) not in _first_run._faults.values()
-        )
+        # A backend that is not installed is no fault.
+        passed = isinstance(reason, BackendBroken) and not isinstance(reason, BackendFaulty)
         detail = reason if isinstance(reason, BackendBroken) else repr(error)
         result = f"{'unavailable' if passed else 'FAILED'}: {' '.join(str(detail).split())}"
     print(f"| {name} | {dtype} | {result} | {milliseconds} |", flush=True)

@@ -137,13 +137,17 @@ def _coarsened(x: Self, rule: Flooring) -> tuple[Self, _Blocks]:
     """A tensor on the coarse sites that still lacks its features, and the blocks."""
     sites = x._sites
     child = sites.child(rule)
-    blocks, coarse = (
-        _Blocks.between(sites, child, rule.window),
-        x._on(None, child, scale_after(x, rule)),
-    )
-    occupancy = cached_array(x._framework, blocks, "occupancy", x.feats, blocks.occupancy)
+    blocks, scale = _Blocks.between(sites, child, rule.window), scale_after(x, rule)
+    framework, earlier = x._framework, child.user_entries.get(scale, {}).get("subdivision")
+    if isinstance(earlier, framework.array_type) and (
+        framework.device(earlier) != framework.device(x.feats)
+    ):  # A live tensor on another device, such as meta, has these sites and must keep its mask.
+        child = child.variant(child.extent, child.link)
+        child.user_entries = {}
+    coarse = x._on(None, child, scale)
+    occupancy = cached_array(framework, blocks, "occupancy", x.feats, blocks.occupancy)
     # A copy, since its user may edit it, or train with one first made in inference mode.
-    coarse.register_spatial_cache("subdivision", x._framework.xp.logical_or(occupancy, occupancy))
+    coarse.register_spatial_cache("subdivision", framework.xp.logical_or(occupancy, occupancy))
     return coarse, blocks
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ._checks import check_choice, check_row_count, checked_int, per_axis
+from ._checks import check_batch_size, check_choice, check_row_count, checked_int, per_axis
 from ._framework import NUMPY, Array, Framework
 from ._geometry import int32_coords
 from ._keys import check_int32_range
 from ._merging import MERGES, Merge, check_one_row_each
 from ._plan_ops import PlanArray, PlanOps
-from ._sites import SiteSet, check_batch_indices
+from ._sites import SiteSet
 from ._tracing import untraced
 
 
@@ -36,7 +36,7 @@ def voxelize_points(
     coords[:, 1:] = cells
     if batch_size is not None:
         batch_size = checked_int("batch_size", batch_size, 0)
-        check_batch_indices(0, batch_size - 1, None)
+        check_batch_size(batch_size)
     if batch is not None:
         coords[:, 0] = ops.adopt(batch_column(framework, batch, len(cells)))
     elif batch_size is None:
@@ -101,4 +101,5 @@ def batch_column(framework: Framework, batch: Any, rows: int) -> PlanArray:
             f"batch must hold one integer per point, shape ({rows},); "
             f"got {batch.dtype} of shape {tuple(batch.shape)}."
         )
-    return framework.to_plan(int32_coords(framework, batch[:, None]))[:, 0]
+    remedy = "Number the samples from 0."
+    return framework.to_plan(int32_coords(framework, batch[:, None], "batch", remedy))[:, 0]

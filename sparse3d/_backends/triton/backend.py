@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparse3d_shared._backends import Backend, BackendBroken, forced_backend, refusal, warn_broken
+from sparse3d_shared._backends import (
+    Backend,
+    BackendBroken,
+    BackendFaulty,
+    forced_backend,
+    refusal,
+    warn_broken,
+)
 from sparse3d_shared._first_run import require_working
 from sparse3d_shared._keys import SiteIndex
 from sparse3d_shared._neighbours import NeighbourTable
@@ -94,7 +101,7 @@ def checked_backend(feats: torch.Tensor) -> Backend:
 def checked_planner(device: torch.device) -> ModuleType:
     fault = _planner_fault(device)
     if fault is not None:
-        raise BackendBroken(fault)
+        raise BackendFaulty(fault)
     return planning
 
 

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse3d_shared._backends import BackendBroken
+from sparse3d_shared._backends import BackendFaulty
 
 _faults: dict[Hashable, str] = {}
 
@@ -38,7 +38,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
             raise
         except Exception as error:  # Compilers and drivers fail in every way.
             _faults[variant] = f"{kernel.fn.__name__} failed ({type(error).__name__}: {error})"
-    raise BackendBroken(_faults[variant])
+    raise BackendFaulty(_faults[variant])
 
 
 def ceil_div(count: int, size: int) -> int:
