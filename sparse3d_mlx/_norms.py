@@ -58,7 +58,12 @@ class MlxSparseLayerNorm(nn.Module):
         width = math.prod(self.normalized_shape)
         weight, bias = (p if p is None else p.reshape(width) for p in (self.weight, self.bias))
         rows = feats.reshape(feats.size // width, width)
-        return mx.fast.layer_norm(rows, weight, bias, self.eps).reshape(feats.shape)
+        if feats.dtype != mx.float64:  # MLX's layer norm always computes in float32.
+            return mx.fast.layer_norm(rows, weight, bias, self.eps).reshape(feats.shape)
+        centred = rows - rows.sum(1, keepdims=True) / width
+        out = centred * mx.rsqrt(mx.square(centred).sum(1, keepdims=True) / width + self.eps)
+        out = out if weight is None else out * weight
+        return (out if bias is None else out + bias).reshape(feats.shape)
 
 
 class MlxSparseLayerNorm32(MlxSparseLayerNorm):
