@@ -9,6 +9,7 @@ from sparse3d_shared._sparse import SparseBase
 from sparse3d_shared._varlen import VarLenBase
 
 from ._framework import MLX
+from ._pickling import Float64Array
 
 Batch = TypeVar("Batch", bound="MlxVarLenTensor")
 Sparse = TypeVar("Sparse", bound="MlxSparseTensor")
@@ -64,6 +65,12 @@ class MlxVarLenTensor(VarLenBase):
     def clone(self: Batch) -> Batch:
         """A copy with features and coordinates of its own, which still shares cached maps."""
         return self._transferred(mx.array(self.feats))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        parts: Any = super().__reduce_ex__(protocol)
+        if self.dtype == mx.float64:
+            parts[2]["feats"] = Float64Array(self.feats)
+        return parts
 
 
 class MlxSparseTensor(SparseBase, MlxVarLenTensor):
