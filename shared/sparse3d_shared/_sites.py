@@ -190,7 +190,8 @@ class SiteSet:
         for key, value in list(other.cache.items()):
             # This set may derive from the other, whose cache then holds ours: a cycle.
             if key not in self.cache and not _holds(value, self.cache):
-                self.cache.setdefault(key, value)
+                # The other's index is what `cache_with` waits on, and that cache may hold ours.
+                self.cache.setdefault(key, copy.copy(value) if key == "index" else value)
         extent, link = self.extent or other.extent, self.link or other.link
         return self if extent == self.extent and link is self.link else self.variant(extent, link)
 
