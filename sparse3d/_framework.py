@@ -63,6 +63,9 @@ class _Torch(Framework):
                 return from_numpy(array, like.device)
             return array.to(like.device, copy=array.is_inference())
 
+    def storable(self, array: PlanArray, like: torch.Tensor) -> torch.Tensor:
+        return self.from_plan(array, torch.empty(0, device="cpu") if like.is_meta else like)
+
     def watchable(self, coords: torch.Tensor) -> torch.Tensor:
         if coords.is_cpu or not coords.is_inference():
             return coords

@@ -95,6 +95,10 @@ class Framework:
         """A plan array or NumPy array on the device of `like`. May share memory."""
         return array
 
+    def storable(self, array: PlanArray, like: Array) -> Array:
+        """`from_plan`, for an array whose values must be read back."""
+        return self.from_plan(array, like)
+
     def watchable(self, coords: Array) -> Array:
         """`coords`, or a copy if edits to it could not be noticed cheaply."""
         return coords

@@ -35,7 +35,7 @@ def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, 
     """A set with its ancestors and user entries. Maps are left out and rebuilt when needed."""
     link = sites.link
     return {
-        "coords": framework.from_plan(sites.ops.copy(sites.coords), like),
+        "coords": framework.storable(sites.ops.copy(sites.coords), like),
         "batch_size": sites.batch_size,
         "extent": sites.extent,
         "user_entries": [
