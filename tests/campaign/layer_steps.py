@@ -1,0 +1,146 @@
+"""Steps of resampling, normalisation and the layers that treat each row alone."""
+
+import numpy as np
+
+from . import formulas
+from .convolution_steps import with_parameters
+from .formulas import Formula, take
+from .program import Step, require
+from .sites import FLOORING, UNIT, Window, blocks, child, subdivided
+
+EPS = 0.25  # Large, or a few equal rows would magnify rounding errors until any result passed.
+
+
+def _block_window(factor):
+    return Window(factor, factor, (0, 0, 0), UNIT)
+
+
+def coarsen(p):
+    x, factor, mode = p.tensor(), p.choice(p.factors), p.choice(["mean", "max", "fold"])
+    window = _block_window(factor)
+    sites = child(x.sites, "fold" if mode == "fold" else "downsample", window)
+    y, (parents, slots) = x.on(sites, scale=x.scaled(factor, 1)), blocks(x.sites, sites, factor)
+    children = np.full((len(sites), window.taps), -1)
+    children[parents, slots] = np.arange(len(parents))
+
+    def call(fe, x):
+        layer = (
+            fe.SparseSpatial2Channel(factor)
+            if mode == "fold"
+            else fe.SparseDownsample(factor, mode)
+        )
+        y = layer(x)
+        np.testing.assert_array_equal(fe.numpy(y.get_spatial_cache("subdivision")), children >= 0)
+        return y
+
+    if mode != "fold":
+        formula = formulas.folding(mode, parents, np.arange(len(parents)), len(sites))
+        return Step("downsample", f"{factor} {mode}", call, [x], y, formula)
+    y = y.but(channels=x.channels * window.taps)
+    require(y.channels <= 300)
+    formula = Formula(lambda feats: take(feats, children).flatten(1))
+    return Step("spatial to channel", f"{factor}", call, [x], y, formula)
+
+
+def refine(p):
+    has_mask, unfolds = p.chance(0.5), p.chance(0.5)
+    x = p.tensor(mostly=lambda x: has_mask or (x.sites.link and x.sites.link.rule in FLOORING))
+    link = x.sites.link
+    factor = link.window.stride if link and p.chance(0.8) else p.choice(p.factors)
+    window, as_tensor = _block_window(factor), p.chance(0.5)
+    # One of two masks, so that the plan kept for the latest is both reused and replaced.
+    mask = np.random.default_rng(p.randrange(2)).random((len(x.sites), window.taps)) < 0.3
+
+    def call(fe, x):
+        layer = (fe.SparseChannel2Spatial if unfolds else fe.SparseUpsample)(factor)
+        if not has_mask:
+            return layer(x)
+        return layer(x, x.replace(fe.array(mask)) if as_tensor else fe.array(mask))
+
+    kind = "channel to spatial" if unfolds else "upsample"
+    step = Step(kind, f"{factor} mask={has_mask}", call, [x])
+    if unfolds and x.channels % window.taps:
+        require(p.chance(0.1))
+        return step
+    undone = ["fold" if unfolds else "downsample"] if has_mask else FLOORING
+    if link and link.window == window and link.rule in undone:
+        sites = link.parent
+    elif has_mask:
+        sites = subdivided(x.sites, factor, mask)
+        if abs(sites.coords).max(initial=0) > 2**31:
+            return step
+        require(len(sites) <= p.max_rows and sites.is_within_limits())
+    else:
+        return step
+    parents, slots = blocks(sites, x.sites, factor)
+    step.result, step.formula = x.on(sites, scale=x.scaled(factor, -1)), formulas.picking(parents)
+    if unfolds:
+        step.result = step.result.but(channels=x.channels // window.taps)
+        step.formula = Formula(lambda feats: feats.unflatten(1, (window.taps, -1))[parents, slots])
+    return step
+
+
+def normalise(p):
+    x, kind, training = p.tensor(), p.choice(["batch", "group", "layer"]), p.chance(0.8)
+    count = p.choice([n for n in (1, 2, 3, x.channels) if x.channels % n == 0])
+    rows, columns = np.indices((len(x.sites), x.channels))
+    in_samples = x.sites.coords[:, :1] * count + columns // (x.channels // count)
+    formula = formulas.normalisation(
+        {"batch": columns, "group": in_samples, "layer": rows}[kind], EPS
+    )
+    if kind == "batch" and (len(x.sites) < 2 or not training):
+        formula = Formula(lambda x, weight, bias: x / (1 + EPS) ** 0.5 * weight + bias, None, False)
+    suffix = p.choice(["", "32"])
+
+    def call(fe, x, weight, bias):
+        if kind == "batch":
+            layer = fe.SparseBatchNorm(len(weight), EPS)
+            layer.train(training)
+            (layer.to if fe.name == "torch" else layer.set_dtype)(weight.dtype)
+            with_parameters(layer.bn, weight, bias)
+            return layer(x)
+        sizes = (count, len(weight)) if kind == "group" else (len(weight),)
+        layer = getattr(fe, f"Sparse{kind.title()}Norm{suffix}")(*sizes, EPS)
+        return with_parameters(layer, weight, bias)(x)
+
+    # As a module's own are. With a strided weight, PyTorch's batch norm has a wrong gradient.
+    parameters = [
+        p.parameter((x.channels,), x.dtype, 0.5)._replace(layout="contiguous") for _ in "wb"
+    ]
+    return Step(f"{kind} norm", f"{suffix} {count} {training}", call, [x], x, formula, parameters)
+
+
+def activate(p):
+    x, name = p.tensor(), p.choice(list(formulas.ACTIVATIONS))
+    formula = formulas.ACTIVATIONS[name]
+    return Step("activation", name, lambda fe, x: getattr(fe, name)()(x), [x], x, formula)
+
+
+def project(p):
+    x, width = p.tensor(), p.choice(p.widths)
+    weight = p.parameter((width, x.channels), x.dtype, x.channels**-0.5)
+
+    def call(fe, x, weight):
+        return with_parameters(fe.SparseLinear(weight.shape[1], width, bias=False), weight)(x)
+
+    formula = Formula(lambda x, weight: x @ weight.T, None, False)
+    return Step("linear", "", call, [x], x.but(channels=width), formula, [weight])
+
+
+def add_global_pool(p):
+    x, (op, name) = p.tensor(), p.choice([("max", "Max"), ("mean", "Avg"), ("sum", "Sum")])
+    samples = x.sites.coords[:, 0].copy()
+    pooled = formulas.folding(op, samples, np.arange(len(samples)), x.sites.batch_size)
+    factor = 2.0**-6 if op == "sum" else 1
+
+    def call(fe, x):
+        return x + getattr(fe, f"SparseGlobal{name}Pool")()(x) * factor
+
+    def added(fold):
+        return lambda feats: feats + fold(feats)[samples] * factor
+
+    formula = Formula(added(pooled.exact), lambda feats: added(pooled.bound(feats)), False)
+    return Step("global pool", op, call, [x], x, formula)
+
+
+STEPS = {coarsen: 4, refine: 6, normalise: 3, activate: 1, project: 1, add_global_pool: 1}
