@@ -15,8 +15,15 @@ from ._backends import backend_for
 from ._products import own_precision
 from ._tracing import sites_of
 
+# Schemas are written out, because PyTorch 2.5 cannot infer one from `list[int]`.
+_WHERE = "Tensor coords, SymInt[] kernel, SymInt[] dilation"
 
-@torch.library.custom_op("sparse3d::gather_multiply", mutates_args=())
+
+@torch.library.custom_op(
+    "sparse3d::gather_multiply",
+    mutates_args=(),
+    schema=f"(Tensor feats, Tensor weight, Tensor? bias, {_WHERE}, bool backwards) -> Tensor",
+)
 def submanifold_product(
     feats: torch.Tensor,
     weight: torch.Tensor,
@@ -35,7 +42,11 @@ def submanifold_product(
         return backend.gather_multiply(feats, weight, bias, *neighbours.gathering()).contiguous()
 
 
-@torch.library.custom_op("sparse3d::weight_gradient", mutates_args=())
+@torch.library.custom_op(
+    "sparse3d::weight_gradient",
+    mutates_args=(),
+    schema=f"(Tensor outputs, Tensor inputs, {_WHERE}, SymInt groups) -> Tensor",
+)
 def submanifold_weight_gradient(
     outputs: torch.Tensor,
     inputs: torch.Tensor,
