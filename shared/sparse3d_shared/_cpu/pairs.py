@@ -14,7 +14,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from .jobs import Scratch
-from .vectors import buffered, prefetch
+from .vectors import buffered, lane_bits, prefetch
 
 TAPS_AT_ONCE = 32
 SOURCE_MASK = (1 << 32) - 1
@@ -79,6 +79,6 @@ def _non_negative_bits(typing_context: Any, table: Any, entry: Any) -> Any:
         table, entry = buffered(context, builder, signature, values)
         entries = table.load(entry, TAPS_AT_ONCE)
         present = builder.icmp_signed(">=", entries, ir.Constant(entries.type, None))
-        return builder.zext(builder.bitcast(present, ir.IntType(TAPS_AT_ONCE)), entry.type)
+        return lane_bits(builder, present)
 
     return types.int64(table, types.int64), generate

@@ -38,6 +38,8 @@ def _tile_shape() -> tuple[int, int]:
 
 
 TILE_ROWS, _TILE_BYTES = _tile_shape()
+# On Arm, LLVM pairs the loads of unrolled steps, which pushes sums out of the registers.
+TILE_UNROLL = 1 if _IS_ARM else 4
 _I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -102,6 +104,24 @@ def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return builder.call(
         cgutils.get_or_insert_function(builder.module, kind, name), [left, right, addend]
     )
+
+
+def lane_bits(builder: Any, flags: Any) -> Any:
+    """An int64 with a bit for each lane of a comparison's result. Lanes come in sixteens."""
+    lanes = flags.type.count
+    if not _IS_ARM:
+        return builder.zext(builder.bitcast(flags, ir.IntType(lanes)), I64)
+    # Arm has no instruction for that cast, and older LLVM moves the lanes out one by one.
+    bits = ir.Constant(ir.VectorType(ir.IntType(16), 16), [1 << lane for lane in range(16)])
+    kind = ir.FunctionType(bits.type.element, [bits.type])
+    add_up = cgutils.get_or_insert_function(builder.module, kind, "llvm.vector.reduce.add.v16i16")
+    total = I64(0)
+    for first in range(0, lanes, 16):
+        chosen = ir.Constant(ir.VectorType(_I32, 16), list(range(first, first + 16)))
+        part = builder.select(builder.shuffle_vector(flags, flags, chosen), bits, bits.type(None))
+        part = builder.zext(builder.call(add_up, [part]), I64)
+        total = builder.or_(total, builder.shl(part, I64(first)))
+    return total
 
 
 @intrinsic
