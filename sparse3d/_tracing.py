@@ -4,18 +4,21 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from sparse3d_shared._geometry import Geometry
 from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._tracing import Tracer
+from sparse3d_shared._tracing import Function, Tracer
 
 from ._framework import TORCH
 
 # Enough for every level of a U-Net to find its maps again in the backward pass.
 _RECENT_SITE_SETS = 8
+# The compiler of PyTorch 2.5 cannot follow the copying of an object's attributes.
+TRACES_TENSORS = not torch.__version__.startswith("2.5.")
+_UPGRADE = "PyTorch 2.5 cannot keep sparse3d's tensors in one graph. Upgrade it, or omit fullgraph."
 
 _geometries: weakref.WeakValueDictionary[int, Geometry] = weakref.WeakValueDictionary()
 _recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
@@ -49,6 +52,23 @@ class TorchTracer(Tracer):
         geometry.traced_coords = coords
         if not self.is_tracing():
             _geometries[id(coords)] = geometry
+
+
+def explained_if_untraceable(copy: Function) -> Function:
+    """Where `copy` would break the graph, make the error of `fullgraph=True` give the remedy."""
+
+    def explained(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            from torch._dynamo.comptime import comptime
+
+            comptime(_break_graph)
+        return copy(*args)
+
+    return copy if TRACES_TENSORS else cast(Function, explained)
+
+
+def _break_graph(context: Any) -> None:
+    context.graph_break(_UPGRADE)
 
 
 def sites_of(coords: torch.Tensor) -> SiteSet:

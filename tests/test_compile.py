@@ -12,6 +12,7 @@ from torch.utils import _pytree
 import sparse3d
 from oracle import random_sites
 from sparse3d import SparseTensor
+from sparse3d._tracing import TRACES_TENSORS
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +83,7 @@ def test_a_submanifold_stack_is_one_graph_for_every_size(searches, built, dtype)
     def residual(x):
         return model(x) + x
 
-    options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
+    options = {"backend": "aot_eager", "fullgraph": TRACES_TENSORS, "dynamic": True}
     whole = torch.compile(residual, **options)
     from_parts = torch.compile(
         lambda feats, coords: residual(SparseTensor(feats, coords)), **options
@@ -90,7 +91,7 @@ def test_a_submanifold_stack_is_one_graph_for_every_size(searches, built, dtype)
     for call, rows in enumerate([50, 4, 2, 71]):
         x, twin = cloud(rows, dtype), cloud(rows, dtype)
         searches.clear()
-        with torch._dynamo.config.patch(error_on_recompile=call > 0):
+        with torch._dynamo.config.patch(error_on_recompile=call > 0 and TRACES_TENSORS):
             if built == "outside":
                 actual = results(whole, model, x)
             else:
@@ -101,9 +102,19 @@ def test_a_submanifold_stack_is_one_graph_for_every_size(searches, built, dtype)
         assert_close(actual, results(residual, model, x))
 
 
+@pytest.mark.parametrize("layer", [sparse3d.SparseReLU(), sparse3d.SparseConv3d(4, 4, 3)])
+def test_one_graph_is_made_or_refused_with_the_remedy(layer):
+    compiled, x = torch.compile(layer, backend="aot_eager", fullgraph=True), cloud(20)
+    if not TRACES_TENSORS:
+        with pytest.raises(RuntimeError, match="Upgrade it, or omit fullgraph"):
+            compiled(x)
+    else:
+        assert_close(compiled(x).feats, layer(x).feats)
+
+
 def test_compiled_code_sees_other_coords_and_shares_eager_maps(searches):
     model = stack()
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=TRACES_TENSORS, dynamic=True)
     x, _ = sparse3d.voxelize(torch.rand(200, 3), torch.randn(200, 4), 0.2)
     assert_close(model(x).feats, compiled(x).feats)
     assert len(searches) == 1
@@ -125,7 +136,7 @@ def test_a_compiled_unet_is_right_on_new_clouds():
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
 def test_inductor_under_autocast():
     model, x = stack(), cloud(60)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, fullgraph=TRACES_TENSORS, dynamic=True)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         assert_close(compiled(x).feats, model(x).feats)
 

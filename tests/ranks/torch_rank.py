@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 from torch import distributed, nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from examples.segmentation import data, train_torch
@@ -32,16 +32,17 @@ assert any(isinstance(module, nn.SyncBatchNorm) for module in synchronised.modul
 alone = data.voxelize(tiles[:1], 1.0)
 assert_close(train_torch.logits(synchronised, alone), train_torch.logits(model, alone))
 
-sharded = copy.deepcopy(model)
-mesh = init_device_mesh("cpu", (2,))
-# Inner units take and return sparse tensors, whose links must survive.
-for unit in (sharded.downs[0].conv, sharded.ups[0].conv, sharded.head, sharded):
-    fully_shard(unit, mesh=mesh)
 replicas = [
     nn.parallel.DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=unused)
     for unused in (False, True)
 ]
-for wrapped in (*replicas, sharded):
+if not torch.__version__.startswith("2.5."):  # There, PyTorch's own FSDP needs CUDA.
+    sharded, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
+    # Inner units take and return sparse tensors, whose links must survive.
+    for unit in (sharded.downs[0].conv, sharded.ups[0].conv, sharded.head, sharded):
+        fsdp.fully_shard(unit, mesh=mesh)
+    replicas.append(sharded)
+for wrapped in replicas:
     for batch, wanted in zip(batches, expected, strict=True):
         assert_close(gradients(wrapped, batch), wanted, rtol=1e-4, atol=1e-6)
 print(f"rank {distributed.get_rank()} agrees", flush=True)
