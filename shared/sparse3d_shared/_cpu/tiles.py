@@ -14,6 +14,7 @@ from .pairs import SOURCE_MASK
 from .vectors import (
     I64,
     TILE_ROWS,
+    TILE_UNROLL,
     Buffer,
     buffered,
     generate_prefetch,
@@ -192,7 +193,7 @@ def _generate_tile(
             scalar = splat(builder, left(row, level), width)
             builder.store(multiply_add(builder, scalar, vector, builder.load(total)), total)
 
-    unroll = 4 if len(sums) == TILE_ROWS else 1
+    unroll = TILE_UNROLL if len(sums) == TILE_ROWS else 1
     rounds = builder.udiv(depth, I64(unroll))
     with cgutils.for_range(builder, rounds) as loop:
         for step in range(unroll):
