@@ -40,7 +40,9 @@ def _weight_gradient(
 
 
 def is_autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # The compiler of PyTorch 2.5 cannot trace the general question.
+    has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    return has_autocast and torch.is_autocast_enabled(device.type)
 
 
 def own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ from sparse3d_shared._varlen import VarLenBase
 
 from ._framework import TORCH
 from ._pytree import Structure, pose_as_dataclass, register_pytree
-from ._tracing import TorchTracer
+from ._tracing import TorchTracer, explained_if_untraceable
 from ._transport import register_transport
 
 Batch = TypeVar("Batch", bound="VarLenTensor")
@@ -28,6 +28,7 @@ class VarLenTensor(VarLenBase):
 
     __module__ = "sparse3d"  # The name that stored tensors carry.
     _framework = TORCH
+    _with_feats = explained_if_untraceable(VarLenBase._with_feats)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
