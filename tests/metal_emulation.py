@@ -107,6 +107,8 @@ def emulate_torch(emulator, monkeypatch):
         return types.SimpleNamespace(**{re.search(r"\]\] void (\w+)", source)[1]: function})
 
     monkeypatch.setattr(torch._C, "_mps_compileShader", compile_shader, raising=False)
+    if not hasattr(torch.mps, "compile_shader"):  # An old PyTorch can still drive the emulator.
+        monkeypatch.setattr(torch.mps, "compile_shader", compile_shader, raising=False)
     monkeypatch.setattr(torch.mps, "synchronize", lambda: emulator.launches.append("wait"))
     monkeypatch.setattr(metal, "_is_on_gpu", lambda feats: True)
     monkeypatch.setattr(_backends.cpu, "load", _unfit)
