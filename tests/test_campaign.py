@@ -9,7 +9,7 @@ from processes import run_python
 from sparse3d_shared._neighbours import NeighbourMap
 
 PROGRAMS = 64
-KINDS_OF_STEP = 39  # All of them, with refusals as one.
+KINDS_OF_STEP = 40  # All of them, with refusals as one.
 
 
 def test_random_programs_match_the_reference_within_bounds():

@@ -27,15 +27,24 @@ def with_parameters(layer, weight, bias=None):
 
 
 def convolve(p):
-    return _forward(p, p.choice(SITE_RULES))
+    return _forward(p, p.tensor(), p.choice(p.windows), p.choice(SITE_RULES))
 
 
 def transpose(p):
-    return _forward(p, "transposed")
+    return _forward(p, p.tensor(), p.choice(p.windows), "transposed")
 
 
 def convolve_onto(p):
-    return _forward(p, p.choice([*SITE_RULES, "transposed", "transposed"]), has_target=True)
+    rule = p.choice([*SITE_RULES, "transposed", "transposed"])
+    return _forward(p, p.tensor(), p.choice(p.windows), rule, has_target=True)
+
+
+def convolve_again(p):
+    """A layer that equal coordinates have met, perhaps under another extent or link."""
+    require(p.convolved)
+    sites, window, rule = p.choice(p.convolved)
+    x = p.tensor(lambda x: x.sites.equals(sites), lambda x: x.sites is not sites)
+    return _forward(p, x, window, rule, has_target=p.chance(0.2))
 
 
 def invert(p):
@@ -95,8 +104,9 @@ def _output(p, x, rule, window, key):
     return x.on(sites, scale=x.scaled(window.stride, -1 if rule == "transposed" else 1))
 
 
-def _forward(p, rule, has_target=False):
-    x, window, key, scatters = p.tensor(), p.choice(p.windows), p.choice(KEYS), rule == "transposed"
+def _forward(p, x, window, rule, has_target=False):
+    key, scatters = p.choice(KEYS), rule == "transposed"
+    p.convolved.append((x.sites, window, rule))
     options = {name: getattr(window, name) for name in ("stride", "dilation", "padding")}
     options |= {"indice_key": key} | ({} if scatters else {"site_rule": rule})
     onto, kind = None, "onto"
@@ -154,4 +164,4 @@ def _step(p, kind, name, x, y, window, scatters, options, onto=None):
     return step
 
 
-STEPS = {convolve: 8, transpose: 2, convolve_onto: 3, invert: 6, pool: 3}
+STEPS = {convolve: 8, convolve_again: 12, transpose: 2, convolve_onto: 3, invert: 6, pool: 3}

@@ -75,7 +75,7 @@ def _sites(p, rows, box):
     if p.chance(0.2):  # Empty samples.
         coords[:, 0] *= 2
         batch_size *= 2
-    if place == "grid" and p.chance(0.7):
+    if place == "grid" and p.chance(0.5):
         extent = tuple(np.add(box, p.triple(0, 0, 1, 3)).tolist())
     elif place == "origin":
         coords[:, 1:] -= p.triple(1, 3, 9)

@@ -86,7 +86,7 @@ class Program(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.arrays = np.random.default_rng(seed)
-        self.steps, self.live = [], {}
+        self.steps, self.live, self.convolved = [], {}, []
         self.windows, self.factors, self.widths = [], [], []  # Few, so that caches are hit.
         self.backends, self.max_rows, self.compares_threads = ("cpu", "portable"), 600, False
 

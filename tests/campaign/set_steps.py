@@ -98,8 +98,8 @@ def combine(p):
     """Arithmetic, or joining features. Either merges caches, extents and links."""
     x = p.tensor()
     y = p.tensor(
-        lambda y: y.dtype == x.dtype and (y.array is not x.array or p.chance(0.2)),
-        lambda y: y.sites.equals(x.sites),
+        lambda y: y.dtype == x.dtype,
+        lambda y: y.sites.equals(x.sites) and (y.sites is not x.sites or p.chance(0.3)),
     )
     op = p.choice([operator.add, operator.sub, operator.mul]) if _is_alike(x, y) else None
     channels = x.channels if op else x.channels + y.channels
@@ -123,4 +123,4 @@ def combine(p):
     return step
 
 
-STEPS = {prune: 1, sort: 1, select: 2, join: 1, unite: 3, combine: 8}
+STEPS = {prune: 1, sort: 1, select: 2, join: 1, unite: 3, combine: 14}

@@ -1,6 +1,7 @@
 """Steps that make, copy, store and edit tensors, or misuse them."""
 
 import copy
+import dataclasses
 import importlib
 import io
 import itertools
@@ -40,11 +41,26 @@ def twin(p):
     coords, extent = x.sites.coords, None
     if p.chance(0.3):
         coords = p.arrays.permutation(coords)[::2] + np.array([0, 0, p.randrange(2), 0])
-    if coords.min(initial=0) >= 0 and p.chance(0.5):
+    if coords.min(initial=0) >= 0 and p.chance(0.7):
         extent = tuple((coords[:, 1:].max(0, initial=0) + p.triple(1, 2, 4)).tolist())
     sites = Sites(coords, x.sites.batch_size, extent)
     require(sites.is_within_limits() and max(extent or [0]) <= 2**31)
     return source(p, sites, x.channels, x.dtype, x.scale if p.chance(0.8) else (1, 1, 1))
+
+
+def declare_extent(p):
+    """By adding zeros that declare one, so that one cache serves two extents."""
+    x = p.tensor(
+        lambda x: not x.sites.extent and x.sites.coords.min(initial=0) >= 0,
+        lambda x: any(sites is x.sites for sites, *_ in p.convolved),
+    )
+    sites = dataclasses.replace(x.sites, extent=x.sites.spatial_shape)
+
+    def call(fe, x):
+        zeros = fe.xp.zeros_like(x.feats)
+        return x + fe.SparseTensor(zeros, x.coords, x.shape, spatial_shape=sites.extent)
+
+    return Step("declare extent", "", call, [x], x.but(sites=sites, array=object()), SAME)
 
 
 def cast(p):
@@ -188,7 +204,8 @@ def misuse(p):
 
 
 STEPS = {
-    twin: 3,
+    twin: 4,
+    declare_extent: 10,
     cast: 1,
     replace_feats: 1,
     clear_cache: 1,
