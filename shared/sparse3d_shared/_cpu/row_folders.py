@@ -8,9 +8,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .vectors import Buffer, buffered, convert, keep_rolled, multiply_add, splat, void_signature
-
-_I64 = ir.IntType(64)
+from .vectors import (
+    FOLD_BYTES,
+    I64,
+    Buffer,
+    buffered,
+    convert,
+    keep_rolled,
+    multiply_add,
+    splat,
+    void_signature,
+)
 
 
 @intrinsic(prefer_literal=True)
@@ -43,15 +51,15 @@ def fold(
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         operands = buffered(context, builder, signature, values)[1:]
-        done = _I64(0)
+        done = I64(0)
         # As many channels at once as the registers hold, then the rest in narrower steps.
-        for width in (*(size * 8 // compute.bitwidth for size in (256, 64, 16)), 1):
-            panels = builder.udiv(builder.sub(operands[2], done), _I64(width))
+        for width in (*(size * 8 // compute.bitwidth for size in (FOLD_BYTES, 64, 16)), 1):
+            panels = builder.udiv(builder.sub(operands[2], done), I64(width))
             with cgutils.for_range(builder, panels) as panel:
                 keep_rolled(builder)
-                lane = builder.add(done, builder.mul(panel.index, _I64(width)))
+                lane = builder.add(done, builder.mul(panel.index, I64(width)))
                 _generate_fold(builder, name, compute, width, lane, *operands)
-            done = builder.add(done, builder.mul(panels, _I64(width)))
+            done = builder.add(done, builder.mul(panels, I64(width)))
         return context.get_dummy_value()
 
     inputs = first, end, channels, a, a_rows, b, b_rows, c, c_start
@@ -70,7 +78,7 @@ def _generate_fold(
         return convert(builder, vector, buffer.dtype, compute)
 
     def load_row(buffer: Buffer, rows: Buffer, entry: Any) -> Any:
-        return load(buffer, builder.mul(builder.sext(rows.item(entry), _I64), channels))
+        return load(buffer, builder.mul(builder.sext(rows.item(entry), I64), channels))
 
     total = cgutils.alloca_once(builder, zero.type)
     builder.store(zero, total)
