@@ -65,13 +65,14 @@ def gather_multiply(
         Scratch(TILE_ROWS * _DEPTH_BLOCK, compute),
         pair_scratch(block),
         *(rows, block, groups, group_out, taps, group_in),
-        _IN_ORDER,
     ).run(team)
 
 
 def _gather_multiply_kernel(precision: str) -> Any:
     stored, compute = DTYPES[precision]
     is_half, width = stored is not compute, tile_columns(compute)
+    # Half-precision rows are widened for each block of columns, so their blocks are wide, not deep.
+    levels, columns = (_COLUMN_BLOCK, _DEPTH_BLOCK) if is_half else (_DEPTH_BLOCK, _COLUMN_BLOCK)
 
     def kernel(job: Any) -> None:
         worker = claim_worker(job)
@@ -85,7 +86,6 @@ def _gather_multiply_kernel(precision: str) -> Any:
         row_count, block = int_argument(job, 8), int_argument(job, 9)
         groups, group_out = int_argument(job, 10), int_argument(job, 11)
         taps, group_in = int_argument(job, 12), int_argument(job, 13)
-        in_order = array_argument(job, 14, np.int64)
 
         in_pitch, sum_pitch = groups * group_in, len(start)
         padded_out = sum_pitch // groups
@@ -103,11 +103,11 @@ def _gather_multiply_kernel(precision: str) -> Any:
                     collect_pairs(table, taps, tap, end_tap, first, rows, 1, lists)
                 first_pair, end = list_bounds(lists, tap % TAPS_AT_ONCE)
                 for group in range(groups):
-                    for level in range(0, group_in, _DEPTH_BLOCK):
-                        depth = min(_DEPTH_BLOCK, group_in - level)
+                    for level in range(0, group_in, levels):
+                        depth = min(levels, group_in - level)
                         shift = group * group_in + level
-                        for column in range(0, padded_out, _COLUMN_BLOCK):
-                            panels = min(_COLUMN_BLOCK, padded_out - column) // width
+                        for column in range(0, padded_out, columns):
+                            panels = min(columns, padded_out - column) // width
                             weights = ((tap * groups + group) * padded_out + column) * group_in
                             for pair in range(first_pair, end, TILE_ROWS):
                                 tile = min(TILE_ROWS, end - pair)
@@ -121,7 +121,7 @@ def _gather_multiply_kernel(precision: str) -> Any:
                                             depth, feats, source * in_pitch + shift,
                                             widened, row * _DEPTH_BLOCK, width,
                                         )  # fmt: skip
-                                    left = widened, in_order, 0, _DEPTH_BLOCK, 0
+                                    left = widened, _IN_ORDER, 0, _DEPTH_BLOCK, 0
                                 else:
                                     left = feats, lists, pair, in_pitch, shift
                                 multiply_rows(
