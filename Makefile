@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
-.PHONY: demo test test-oldest-triton lint docs bench gpu
+.PHONY: demo test test-oldest-triton campaign lint docs bench gpu
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(if $(SCAN),"$(SCAN)") $(ARGS)
@@ -16,6 +16,9 @@ test: $(READY)
 
 test-oldest-triton: $(READY) $(OLDEST_TRITON)
 	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 tests/test_triton.py $(ARGS)
+
+campaign: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

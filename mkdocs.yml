@@ -29,3 +29,4 @@ nav:
       - migrating/torchsparse.md
       - migrating/weights.md
   - architecture.md
+  - testing.md
