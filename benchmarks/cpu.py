@@ -14,7 +14,7 @@ from benchmarks.layer import Layer
 from benchmarks.measure import check, describe_machine, print_header, print_row, print_summary, race
 from benchmarks.workloads import load_workloads, workload_parser
 from sparse3d._backends import backend_for
-from sparse3d_shared._window import Window
+from sparse3d_shared._geometry.kernel_geometry import Window
 
 HAS_MLX = importlib.util.find_spec("mlx") is not None
 COLUMNS = {

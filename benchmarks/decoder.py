@@ -12,9 +12,9 @@ import numpy as np
 
 import sparse3d_mlx as sp
 from sparse3d_mlx._backends import portable
-from sparse3d_shared._host_search import search_on_host
-from sparse3d_shared._metal.kernels import Problem
-from sparse3d_shared._window import Window
+from sparse3d_shared._backends.host_search import search_on_host
+from sparse3d_shared._backends.metal.kernels import Problem
+from sparse3d_shared._geometry.kernel_geometry import Window
 
 from .decoder_model import WIDTHS, Convolve, Decoder, ScatterAdd, subdivisions
 from .measure import describe_machine, print_header, print_row, race

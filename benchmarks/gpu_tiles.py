@@ -14,14 +14,14 @@ from unittest import mock
 
 import torch
 
+from sparse3d._arrays.plan_ops import DevicePlanOps
 from sparse3d._backends.triton import tile_table
 from sparse3d._backends.triton.cards import card_of
 from sparse3d._backends.triton.tiles import WIDTHS, Tile, choose_tile
-from sparse3d._plan_ops import DevicePlanOps
-from sparse3d_shared._backends import BackendBroken
-from sparse3d_shared._neighbours import search_sorted
-from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._window import Window
+from sparse3d_shared._backends.choice import BackendBroken
+from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.neighbours import search_sorted
+from sparse3d_shared._geometry.sites import SiteSet
 
 from .gpu import timed
 from .workloads import sphere_shell

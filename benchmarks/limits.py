@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import memory_status, print_header, print_row
-from sparse3d_shared._cpu import load_kernels
+from sparse3d_shared._backends.cpu import load_kernels
 
 SPARE_BYTES = 256 << 20
 # The front end's package, its classes' prefix, the array library, and how that makes an array.

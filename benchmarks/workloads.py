@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sparse3d_shared._shells import sphere_shell
+from sparse3d_shared._cli.shells import sphere_shell
 
 
 def workload_parser(description: str, rounds: int) -> argparse.ArgumentParser:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from sparse3d_shared import _self_check
+from sparse3d_shared._cli import self_check
 
 from . import SparseTensor, backend_name, sparse_conv3d
 
@@ -52,7 +52,7 @@ def _devices() -> Iterator[_Device]:
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
-    return _self_check.main("python -m sparse3d", ("torch", "triton"), _devices(), argv)
+    return self_check.main("python -m sparse3d", ("torch", "triton"), _devices(), argv)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,16 @@ from typing import Any
 
 from torch import nn
 
-from sparse3d_shared._attention import (
+from sparse3d_shared._core.checks import Size
+from sparse3d_shared._layers.attention import AttentionBase, RMSNormBase, RotaryBase
+from sparse3d_shared._ops.attention import (
     full_attention,
     windowed_cross_attention,
     windowed_self_attention,
 )
-from sparse3d_shared._attention_modules import AttentionBase, RMSNormBase, RotaryBase
-from sparse3d_shared._checks import Size
 
-from ._kit import KIT
+from ._arrays.framework import TORCH
+from ._parts import KIT
 from ._tensors import SparseTensor
 
 
@@ -23,14 +24,14 @@ def sparse_scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
     (T, 2, H, D) and (T, H, D). Either side may be a dense array with (B, L) in place of T. The
     result is of the query's kind. A sample with no keys gets zeros.
     """
-    return full_attention(KIT, args, kwargs)
+    return full_attention(TORCH, args, kwargs)
 
 
 def sparse_windowed_scaled_dot_product_self_attention(
     qkv: SparseTensor, window_size: Size, shift_window: Size = (0, 0, 0)
 ) -> SparseTensor:
     """Attention among the rows of a sample that share `(coord + shift_window) // window_size`."""
-    return windowed_self_attention(KIT, qkv, window_size, shift_window)
+    return windowed_self_attention(TORCH, qkv, window_size, shift_window)
 
 
 def sparse_windowed_scaled_dot_product_cross_attention(
@@ -43,7 +44,7 @@ def sparse_windowed_scaled_dot_product_cross_attention(
 ) -> SparseTensor:
     """Attention from the n-th non-empty window of `q`, in sorted order, to the n-th of `kv`."""
     sizes, shifts = (q_window_size, kv_window_size), (q_shift_window, kv_shift_window)
-    return windowed_cross_attention(KIT, q, kv, *sizes, *shifts)
+    return windowed_cross_attention(TORCH, q, kv, *sizes, *shifts)
 
 
 class SparseMultiHeadRMSNorm(RMSNormBase, nn.Module):

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from sparse3d_shared._checks import checked_int
+from sparse3d_shared._core.checks import checked_int
 
 from ._pointwise import check_weight, on_feats
 from ._tensors import Batch, VarLenTensor

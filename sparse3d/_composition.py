@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from sparse3d_shared._composition import named_layers, run_in_sequence
-from sparse3d_shared._unet import UNetBase, UNetParts
+from sparse3d_shared._layers.sequential import named_layers, run_in_sequence
+from sparse3d_shared._layers.unet import UNetBase, UNetParts
 
 from ._batch_norm import SparseBatchNorm
 from ._convolution import SparseConv3d, SparseInverseConv3d

@@ -6,28 +6,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparse3d_shared._checks import Size, checked_triple
-from sparse3d_shared._convolution import (
-    ConvPlan,
-    grouped_weight,
-    plan_convolution,
-    plan_inverse,
-    plan_transposed,
-)
-from sparse3d_shared._convolution_layers import (
+from sparse3d_shared._core.checks import Size, checked_triple
+from sparse3d_shared._core.tracing import untraced
+from sparse3d_shared._geometry.kernel_geometry import UNIT
+from sparse3d_shared._geometry.neighbours import Search
+from sparse3d_shared._layers.convolution import (
     ConvBase,
     ConvSettings,
     InverseConvBase,
     TransposedConvBase,
     initial_bound,
 )
-from sparse3d_shared._neighbours import Search
-from sparse3d_shared._tracing import untraced
-from sparse3d_shared._window import UNIT
+from sparse3d_shared._ops.convolution import (
+    ConvPlan,
+    grouped_weight,
+    plan_convolution,
+    plan_inverse,
+    plan_transposed,
+)
 
+from ._autograd.products import gather_multiply, is_autocasting
 from ._backends import backend_for
-from ._operators import submanifold_product
-from ._products import gather_multiply, is_autocasting
+from ._compile.operators import submanifold_product
 from ._tensors import SparseTensor
 
 

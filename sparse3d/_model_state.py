@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from sparse3d_shared._checks import type_name
-from sparse3d_shared._model_state import ModelState
+from sparse3d_shared._core.checks import type_name
+from sparse3d_shared._io.model_state import ModelState
 
-from ._framework import TORCH
+from ._arrays.framework import TORCH
 
 
 class TorchModelState(ModelState):

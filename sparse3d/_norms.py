@@ -3,11 +3,16 @@
 import torch
 from torch import nn
 
-from sparse3d_shared._norms import check_groups, check_row_shape, checked_row_shape, group_normalise
+from sparse3d_shared._ops.norms import (
+    check_groups,
+    check_row_shape,
+    checked_row_shape,
+    group_normalise,
+)
 
-from ._framework import TORCH
+from ._arrays.framework import TORCH
+from ._autograd.products import is_autocasting
 from ._pointwise import check_weight
-from ._products import is_autocasting
 from ._tensors import Batch, VarLenTensor
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from sparse3d_shared import _sampling
-from sparse3d_shared._merging import merge_rows
-from sparse3d_shared._voxels import voxelize_points
+from sparse3d_shared._ops import interpolation
+from sparse3d_shared._ops.merging import merge_rows
+from sparse3d_shared._ops.voxelize import voxelize_points
 
-from ._framework import TORCH
-from ._rows import fold
+from ._arrays.framework import TORCH
+from ._autograd.row_reduce import fold
 from ._tensors import SparseTensor
 
 
@@ -79,7 +79,7 @@ def devoxelize(
         (P, *C) features; 0 for a point with no voxel to read.
     """
     SparseTensor._check_instance("x", x)
-    return _sampling.devoxelize(fold, x, points, voxel_size, origin, batch, mode)
+    return interpolation.devoxelize(fold, x, points, voxel_size, origin, batch, mode)
 
 
 def grid_sample_3d(
@@ -101,4 +101,4 @@ def grid_sample_3d(
     Returns:
         (B, L, C) features; 0 for a position with no voxel to read.
     """
-    return _sampling.grid_sample(fold, SparseTensor(feats, coords), shape, grid, mode)
+    return interpolation.grid_sample(fold, SparseTensor(feats, coords), shape, grid, mode)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from sparse3d_shared._checks import check_choice, dtype_mismatch
+from sparse3d_shared._core.checks import check_choice, dtype_mismatch
 
-from ._framework import TORCH
-from ._products import is_autocasting
+from ._arrays.framework import TORCH
+from ._autograd.products import is_autocasting
 from ._tensors import Batch, VarLenTensor
 
 _HALVES = (torch.float16, torch.bfloat16)

@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparse3d_shared._sparse import SparseBase
-from sparse3d_shared._tracing import set_tracer
-from sparse3d_shared._varlen import VarLenBase
+from sparse3d_shared._core.tracing import set_tracer
+from sparse3d_shared._tensors.sparse import SparseBase
+from sparse3d_shared._tensors.varlen import VarLenBase
 
-from ._framework import TORCH
-from ._pytree import Structure, pose_as_dataclass, register_pytree
-from ._tracing import TorchTracer, explained_if_untraceable
-from ._transport import register_transport
+from ._arrays.framework import TORCH
+from ._compile.tracing import TorchTracer, explained_if_untraceable
+from ._interop.pytree import Structure, pose_as_dataclass, register_pytree
+from ._interop.transport import register_transport
 
 Batch = TypeVar("Batch", bound="VarLenTensor")
 Sparse = TypeVar("Sparse", bound="SparseTensor")

@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from sparse3d_shared._neighbours import Search
-from sparse3d_shared._weightless_layers import WeightlessBase
+from sparse3d_shared._geometry.neighbours import Search
+from sparse3d_shared._layers.weightless import WeightlessBase
 
+from ._autograd.row_reduce import fold
 from ._backends import backend_for
-from ._rows import fold
 from ._tensors import SparseTensor, VarLenTensor
 
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from sparse3d_shared._checkpoint import FilePath, Files, Metadata, read_user_metadata
+from sparse3d_shared._io.checkpoint import FilePath, Files, Metadata, read_user_metadata
 
 from ._model_state import TorchModelState
 from ._tensors import SparseTensor, VarLenTensor

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sparse3d_shared._conversion import ConversionReport, Converter, Rename
-from sparse3d_shared._layouts import Unplaceable
+from sparse3d_shared._io.conversion import ConversionReport, Converter, Rename
+from sparse3d_shared._io.layouts import Unplaceable
 
 from ._model_state import TorchModelState
 

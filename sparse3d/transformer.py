@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from sparse3d_shared import _transformer
+from sparse3d_shared._layers import transformer
 
 from ._attention import SparseMultiHeadAttention
-from ._kit import KIT
+from ._parts import KIT
 
 __all__ = [
     "ModulatedSparseTransformerBlock",
@@ -16,28 +16,28 @@ __all__ = [
 ]
 
 
-class SparseFeedForwardNet(_transformer.FeedForwardBase, nn.Module):
-    __doc__ = _transformer.FeedForwardBase.__doc__
+class SparseFeedForwardNet(transformer.FeedForwardBase, nn.Module):
+    __doc__ = transformer.FeedForwardBase.__doc__
     _kit = KIT
 
 
-class _Parts(_transformer.BlockStages, nn.Module):
+class _Parts(transformer.BlockStages, nn.Module):
     _kit = KIT
     _attention_class = SparseMultiHeadAttention
     _feed_forward_class = SparseFeedForwardNet
 
 
-class SparseTransformerBlock(_transformer.BlockBase, _Parts):
-    __doc__ = _transformer.BlockBase.__doc__
+class SparseTransformerBlock(transformer.BlockBase, _Parts):
+    __doc__ = transformer.BlockBase.__doc__
 
 
-class SparseTransformerCrossBlock(_transformer.CrossBlockBase, _Parts):
-    __doc__ = _transformer.CrossBlockBase.__doc__
+class SparseTransformerCrossBlock(transformer.CrossBlockBase, _Parts):
+    __doc__ = transformer.CrossBlockBase.__doc__
 
 
-class ModulatedSparseTransformerBlock(_transformer.ModulatedBlockBase, _Parts):
-    __doc__ = _transformer.ModulatedBlockBase.__doc__
+class ModulatedSparseTransformerBlock(transformer.ModulatedBlockBase, _Parts):
+    __doc__ = transformer.ModulatedBlockBase.__doc__
 
 
-class ModulatedSparseTransformerCrossBlock(_transformer.ModulatedCrossBlockBase, _Parts):
-    __doc__ = _transformer.ModulatedCrossBlockBase.__doc__
+class ModulatedSparseTransformerCrossBlock(transformer.ModulatedCrossBlockBase, _Parts):
+    __doc__ = transformer.ModulatedCrossBlockBase.__doc__

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 import mlx.core as mx
 import numpy as np
 
-from sparse3d_shared import _self_check
+from sparse3d_shared._cli import self_check
 
 from . import MlxSparseTensor, mlx_backend_name, mlx_sparse_conv3d
-from ._bridge import to_numpy
+from ._arrays.bridge import to_numpy
 
 
 class _DefaultDevice:
@@ -48,7 +48,7 @@ def _devices() -> Iterator[_DefaultDevice]:
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
-    return _self_check.main("python -m sparse3d_mlx", ("mlx",), _devices(), argv)
+    return self_check.main("python -m sparse3d_mlx", ("mlx",), _devices(), argv)
 
 
 if __name__ == "__main__":

@@ -2,29 +2,30 @@
 
 from typing import Any
 
-from sparse3d_shared._attention import (
+from sparse3d_shared._core.checks import Size
+from sparse3d_shared._layers.attention import AttentionBase, RMSNormBase, RotaryBase
+from sparse3d_shared._ops.attention import (
     full_attention,
     windowed_cross_attention,
     windowed_self_attention,
 )
-from sparse3d_shared._attention_modules import AttentionBase, RMSNormBase, RotaryBase
-from sparse3d_shared._checks import Size
 
+from ._arrays.framework import MLX
 from ._forwarding import Forwarding
-from ._kit import KIT
+from ._parts import KIT
 from ._tensors import MlxSparseTensor
 
 
 def mlx_sparse_scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
     """Attention within each sample. See `sparse3d.sparse_scaled_dot_product_attention`."""
-    return full_attention(KIT, args, kwargs)
+    return full_attention(MLX, args, kwargs)
 
 
 def mlx_sparse_windowed_scaled_dot_product_self_attention(
     qkv: MlxSparseTensor, window_size: Size, shift_window: Size = (0, 0, 0)
 ) -> MlxSparseTensor:
     """Attention among the rows of a sample that share `(coord + shift_window) // window_size`."""
-    return windowed_self_attention(KIT, qkv, window_size, shift_window)
+    return windowed_self_attention(MLX, qkv, window_size, shift_window)
 
 
 def mlx_sparse_windowed_scaled_dot_product_cross_attention(
@@ -37,7 +38,7 @@ def mlx_sparse_windowed_scaled_dot_product_cross_attention(
 ) -> MlxSparseTensor:
     """Attention from the n-th non-empty window of `q`, in sorted order, to the n-th of `kv`."""
     sizes, shifts = (q_window_size, kv_window_size), (q_shift_window, kv_shift_window)
-    return windowed_cross_attention(KIT, q, kv, *sizes, *shifts)
+    return windowed_cross_attention(MLX, q, kv, *sizes, *shifts)
 
 
 class MlxSparseMultiHeadRMSNorm(RMSNormBase, Forwarding):

@@ -3,9 +3,9 @@
 import mlx.core as mx
 from mlx import nn
 
-from sparse3d_shared._checks import checked_int
+from sparse3d_shared._core.checks import checked_int
 
-from ._framework import MLX
+from ._arrays.framework import MLX
 from ._pointwise import on_feats
 from ._tensors import Batch, MlxVarLenTensor
 

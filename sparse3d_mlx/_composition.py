@@ -4,8 +4,8 @@ from typing import Any
 
 from mlx import nn
 
-from sparse3d_shared._composition import named_layers, run_in_sequence
-from sparse3d_shared._unet import UNetBase, UNetParts
+from sparse3d_shared._layers.sequential import named_layers, run_in_sequence
+from sparse3d_shared._layers.unet import UNetBase, UNetParts
 
 from ._batch_norm import MlxSparseBatchNorm
 from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d

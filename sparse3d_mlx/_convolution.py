@@ -4,26 +4,26 @@ from collections.abc import Callable, Hashable
 
 import mlx.core as mx
 
-from sparse3d_shared._checks import Size
-from sparse3d_shared._convolution import (
-    ConvPlan,
-    grouped_weight,
-    plan_convolution,
-    plan_inverse,
-    plan_transposed,
-)
-from sparse3d_shared._convolution_layers import (
+from sparse3d_shared._core.checks import Size
+from sparse3d_shared._geometry.neighbours import Search
+from sparse3d_shared._layers.convolution import (
     ConvBase,
     ConvSettings,
     InverseConvBase,
     TransposedConvBase,
     initial_bound,
 )
-from sparse3d_shared._neighbours import Search
+from sparse3d_shared._ops.convolution import (
+    ConvPlan,
+    grouped_weight,
+    plan_convolution,
+    plan_inverse,
+    plan_transposed,
+)
 
+from ._autograd.products import gather_multiply
 from ._backends import backend_for
 from ._forwarding import Forwarding
-from ._products import gather_multiply
 from ._tensors import MlxSparseTensor
 
 

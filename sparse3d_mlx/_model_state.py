@@ -6,10 +6,10 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from sparse3d_shared._checks import type_name
-from sparse3d_shared._model_state import ModelState
+from sparse3d_shared._core.checks import type_name
+from sparse3d_shared._io.model_state import ModelState
 
-from ._framework import MLX
+from ._arrays.framework import MLX
 
 
 class MlxModelState(ModelState):

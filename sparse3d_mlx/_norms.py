@@ -6,9 +6,14 @@ from collections.abc import Sequence
 import mlx.core as mx
 from mlx import nn
 
-from sparse3d_shared._norms import check_groups, check_row_shape, checked_row_shape, group_normalise
+from sparse3d_shared._ops.norms import (
+    check_groups,
+    check_row_shape,
+    checked_row_shape,
+    group_normalise,
+)
 
-from ._framework import MLX
+from ._arrays.framework import MLX
 from ._tensors import Batch, MlxVarLenTensor
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from sparse3d_shared import _sampling
-from sparse3d_shared._merging import merge_rows
-from sparse3d_shared._voxels import voxelize_points
+from sparse3d_shared._ops import interpolation
+from sparse3d_shared._ops.merging import merge_rows
+from sparse3d_shared._ops.voxelize import voxelize_points
 
-from ._framework import MLX
-from ._rows import fold
+from ._arrays.framework import MLX
+from ._autograd.row_reduce import fold
 from ._tensors import MlxSparseTensor
 
 
@@ -56,7 +56,7 @@ def mlx_devoxelize(
 ) -> mx.array:
     """Read the features of `x` back at points. See `sparse3d.devoxelize`."""
     MlxSparseTensor._check_instance("x", x)
-    return _sampling.devoxelize(fold, x, points, voxel_size, origin, batch, mode)
+    return interpolation.devoxelize(fold, x, points, voxel_size, origin, batch, mode)
 
 
 def mlx_grid_sample_3d(
@@ -70,4 +70,4 @@ def mlx_grid_sample_3d(
 
     See `sparse3d.grid_sample_3d`.
     """
-    return _sampling.grid_sample(fold, MlxSparseTensor(feats, coords), shape, grid, mode)
+    return interpolation.grid_sample(fold, MlxSparseTensor(feats, coords), shape, grid, mode)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import mlx.core as mx
 from mlx import nn
 
-from sparse3d_shared._checks import check_choice
+from sparse3d_shared._core.checks import check_choice
 
-from ._framework import MLX
+from ._arrays.framework import MLX
 from ._tensors import Batch, MlxVarLenTensor
 
 

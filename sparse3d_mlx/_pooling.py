@@ -1,6 +1,6 @@
 """Pooling over the voxels present in a window, or in a whole sample."""
 
-from sparse3d_shared._weightless_layers import GlobalPoolBase, PoolBase
+from sparse3d_shared._layers.weightless import GlobalPoolBase, PoolBase
 
 from ._weightless import Weightless
 

@@ -1,6 +1,6 @@
 """TRELLIS.2's four resampling layers."""
 
-from sparse3d_shared._weightless_layers import (
+from sparse3d_shared._layers.weightless import (
     Channel2SpatialBase,
     DownsampleBase,
     Spatial2ChannelBase,

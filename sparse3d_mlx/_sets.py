@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from sparse3d_shared import _sets
+from sparse3d_shared._ops import sets
 
-from ._rows import fold
+from ._autograd.row_reduce import fold
 from ._tensors import MlxSparseTensor
 
 
 def mlx_sparse_prune(x: MlxSparseTensor, mask: MlxSparseTensor | mx.array) -> MlxSparseTensor:
     """The rows where a mask is true, in their order. See `sparse3d.sparse_prune`."""
     MlxSparseTensor._check_instance("x", x)
-    return _sets.prune(fold, x, mask)
+    return sets.prune(fold, x, mask)
 
 
 def mlx_sparse_union(inputs: Sequence[MlxSparseTensor]) -> list[MlxSparseTensor]:
@@ -21,14 +21,14 @@ def mlx_sparse_union(inputs: Sequence[MlxSparseTensor]) -> list[MlxSparseTensor]
 
     See `sparse3d.sparse_union`.
     """
-    return _sets.union(fold, _sets.checked_list(MlxSparseTensor, inputs))
+    return sets.union(fold, sets.checked_list(MlxSparseTensor, inputs))
 
 
 def mlx_sparse_add(x: MlxSparseTensor, y: MlxSparseTensor) -> MlxSparseTensor:
     """The sum of two tensors on the sites of `sparse_union`. See `sparse3d.sparse_add`."""
     MlxSparseTensor._check_instance("x", x)
     MlxSparseTensor._check_instance("y", y)
-    return _sets.add(fold, x, y)
+    return sets.add(fold, x, y)
 
 
 def mlx_sparse_lookup(x: MlxSparseTensor, coords: mx.array) -> mx.array:
@@ -37,10 +37,10 @@ def mlx_sparse_lookup(x: MlxSparseTensor, coords: mx.array) -> mx.array:
     See `sparse3d.sparse_lookup`.
     """
     MlxSparseTensor._check_instance("x", x)
-    return _sets.lookup(x, coords)
+    return sets.lookup(x, coords)
 
 
 def mlx_sparse_sort(x: MlxSparseTensor) -> MlxSparseTensor:
     """The tensor with its rows sorted by (batch, x, y, z). See `sparse3d.sparse_sort`."""
     MlxSparseTensor._check_instance("x", x)
-    return _sets.sort(fold, x)
+    return sets.sort(fold, x)

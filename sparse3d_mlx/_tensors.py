@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from sparse3d_shared._sparse import SparseBase
-from sparse3d_shared._varlen import VarLenBase
+from sparse3d_shared._tensors.sparse import SparseBase
+from sparse3d_shared._tensors.varlen import VarLenBase
 
-from ._framework import MLX
+from ._arrays.framework import MLX
 from ._pickling import Float64Array
 
 Batch = TypeVar("Batch", bound="MlxVarLenTensor")

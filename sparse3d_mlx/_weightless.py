@@ -1,11 +1,11 @@
 """The base of the shared layer's pooling and resampling modules."""
 
-from sparse3d_shared._neighbours import Search
-from sparse3d_shared._weightless_layers import WeightlessBase
+from sparse3d_shared._geometry.neighbours import Search
+from sparse3d_shared._layers.weightless import WeightlessBase
 
+from ._autograd.row_reduce import fold
 from ._backends import backend_for
 from ._forwarding import Forwarding
-from ._rows import fold
 from ._tensors import MlxSparseTensor, MlxVarLenTensor
 
 

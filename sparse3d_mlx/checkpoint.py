@@ -8,9 +8,9 @@ import numpy as np
 import safetensors.numpy
 from mlx import nn
 
-from sparse3d_shared._checkpoint import FilePath, Files, Metadata, read_user_metadata
+from sparse3d_shared._io.checkpoint import FilePath, Files, Metadata, read_user_metadata
 
-from ._bridge import from_numpy, to_numpy
+from ._arrays.bridge import from_numpy, to_numpy
 from ._model_state import MlxModelState
 from ._tensors import MlxSparseTensor, MlxVarLenTensor
 

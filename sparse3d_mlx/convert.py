@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from sparse3d_shared._conversion import ConversionReport, Converter, Rename
+from sparse3d_shared._io.conversion import ConversionReport, Converter, Rename
 
-from ._bridge import to_numpy
-from ._framework import MLX
+from ._arrays.bridge import to_numpy
+from ._arrays.framework import MLX
 from ._model_state import MlxModelState
 
 __all__ = ["ConversionReport", "mlx_load_foreign_weights"]

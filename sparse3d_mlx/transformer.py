@@ -1,10 +1,10 @@
 """Transformer blocks on sparse tensors, with TRELLIS.2's arguments and state keys."""
 
-from sparse3d_shared import _transformer
+from sparse3d_shared._layers import transformer
 
 from ._attention import MlxSparseMultiHeadAttention
 from ._forwarding import Forwarding
-from ._kit import KIT
+from ._parts import KIT
 
 __all__ = [
     "MlxModulatedSparseTransformerBlock",
@@ -15,28 +15,28 @@ __all__ = [
 ]
 
 
-class MlxSparseFeedForwardNet(_transformer.FeedForwardBase, Forwarding):
-    __doc__ = _transformer.FeedForwardBase.__doc__
+class MlxSparseFeedForwardNet(transformer.FeedForwardBase, Forwarding):
+    __doc__ = transformer.FeedForwardBase.__doc__
     _kit = KIT
 
 
-class _Parts(_transformer.BlockStages, Forwarding):
+class _Parts(transformer.BlockStages, Forwarding):
     _kit = KIT
     _attention_class = MlxSparseMultiHeadAttention
     _feed_forward_class = MlxSparseFeedForwardNet
 
 
-class MlxSparseTransformerBlock(_transformer.BlockBase, _Parts):
-    __doc__ = _transformer.BlockBase.__doc__
+class MlxSparseTransformerBlock(transformer.BlockBase, _Parts):
+    __doc__ = transformer.BlockBase.__doc__
 
 
-class MlxSparseTransformerCrossBlock(_transformer.CrossBlockBase, _Parts):
-    __doc__ = _transformer.CrossBlockBase.__doc__
+class MlxSparseTransformerCrossBlock(transformer.CrossBlockBase, _Parts):
+    __doc__ = transformer.CrossBlockBase.__doc__
 
 
-class MlxModulatedSparseTransformerBlock(_transformer.ModulatedBlockBase, _Parts):
-    __doc__ = _transformer.ModulatedBlockBase.__doc__
+class MlxModulatedSparseTransformerBlock(transformer.ModulatedBlockBase, _Parts):
+    __doc__ = transformer.ModulatedBlockBase.__doc__
 
 
-class MlxModulatedSparseTransformerCrossBlock(_transformer.ModulatedCrossBlockBase, _Parts):
-    __doc__ = _transformer.ModulatedCrossBlockBase.__doc__
+class MlxModulatedSparseTransformerCrossBlock(transformer.ModulatedCrossBlockBase, _Parts):
+    __doc__ = transformer.ModulatedCrossBlockBase.__doc__

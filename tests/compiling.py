@@ -17,10 +17,10 @@ from triton.runtime.jit import JITFunction
 
 from sparse3d._backends.triton import matrix_kernels, narrow_kernels, planning, products, schedules
 from sparse3d._backends.triton.cards import Card
-from sparse3d_shared._neighbours import NeighbourTable
-from sparse3d_shared._plan_ops import HOST
-from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._window import Window
+from sparse3d_shared._core.plan_ops import HOST
+from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.neighbours import NeighbourTable
+from sparse3d_shared._geometry.sites import SiteSet
 
 FULL_SWEEP = os.environ.get("SPARSE3D_TEST_ALL_TILES") == "1"
 

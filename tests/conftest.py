@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from frontends import DEVICE, FRONT_ENDS, INSTALLED, INTERPRETED, ON_GPU
 from sparse3d_shared import use_backend
-from sparse3d_shared._neighbours import NeighbourTable
+from sparse3d_shared._geometry.neighbours import NeighbourTable
 
 settings.register_profile(
     "seeded",

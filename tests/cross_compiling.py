@@ -7,7 +7,7 @@ import re
 
 import llvmlite.binding as llvm
 
-from sparse3d_shared import _cpu
+from sparse3d_shared._backends import cpu as _cpu
 
 
 def aim_at(triple, cpu, features):

@@ -3,8 +3,8 @@
 import torch
 from triton.runtime import interpreter
 
-from sparse3d._framework import TORCH
-from sparse3d._plan_ops import DevicePlanOps
+from sparse3d._arrays.framework import TORCH
+from sparse3d._arrays.plan_ops import DevicePlanOps
 
 
 def imitate_a_gpu():

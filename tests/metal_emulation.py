@@ -159,6 +159,6 @@ def emulate_mlx(emulator, monkeypatch):
 
 
 def _unfit(*operands):
-    from sparse3d_shared._backends import BackendUnfit
+    from sparse3d_shared._backends.choice import BackendUnfit
 
     raise BackendUnfit("the emulated device is a GPU")

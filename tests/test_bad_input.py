@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oracle import line
-from sparse3d_shared import _site_rules
+from sparse3d_shared._geometry import site_rules
 
 
 def ones(fe, *shape, dtype="float32"):
@@ -81,8 +81,8 @@ def test_too_many_output_rows_are_refused_before_they_are_made(fe):
 
 def test_the_early_row_count_never_exceeds_the_true_one(fe, monkeypatch):
     counts = []
-    monkeypatch.setattr(_site_rules, "MAX_ROWS", 0)
-    monkeypatch.setattr(_site_rules, "check_row_count", lambda _, n: counts.append(n))
+    monkeypatch.setattr(site_rules, "MAX_ROWS", 0)
+    monkeypatch.setattr(site_rules, "check_row_count", lambda _, n: counts.append(n))
     x = fe.SparseTensor(ones(fe, 3, 1), fe.array(line(0, 1, 3), "int32"), spatial_shape=(4, 2, 2))
     for kernel, stride, dilation, padding in itertools.product((1, 2, 5), (1, 4), (1, 2), (0, 1)):
         counts.clear()

@@ -6,7 +6,7 @@ from campaign.checking import check_program
 from campaign.drawing import draw_program
 from frontends import Torch
 from processes import run_python
-from sparse3d_shared._neighbours import NeighbourMap
+from sparse3d_shared._geometry.neighbours import NeighbourMap
 
 PROGRAMS = 64
 KINDS_OF_STEP = 40  # All of them, with refusals as one.

@@ -17,10 +17,10 @@ from benchmarks.networks import ADAPTER as spconv
 from benchmarks.spconv_networks import UNet
 from processes import run_python
 from sparse3d import use_backend
-from sparse3d._framework import TORCH
-from sparse3d._plan_ops import DevicePlanOps
+from sparse3d._arrays.framework import TORCH
+from sparse3d._arrays.plan_ops import DevicePlanOps
 from sparse3d.compat._spconv import sites, voxels
-from sparse3d_shared._neighbours import NeighbourTable
+from sparse3d_shared._geometry.neighbours import NeighbourTable
 from spconv_cases import CASES, GENERATORS, case_input, outcome, points, real_results
 
 

@@ -12,7 +12,7 @@ from torch.utils import _pytree
 import sparse3d
 from oracle import random_sites
 from sparse3d import SparseTensor
-from sparse3d._tracing import TRACES_TENSORS
+from sparse3d._compile.tracing import TRACES_TENSORS
 
 
 @pytest.fixture(autouse=True)

@@ -63,7 +63,7 @@ def compile_for(target):
     script = f"""
         import json, cross_compiling
         cross_compiling.aim_at(*{TARGETS[target]})
-        from sparse3d_shared._cpu import vectors
+        from sparse3d_shared._backends.cpu import vectors
         code = {{each: cross_compiling.compile_kernel(*each.split()) for each in {KERNELS[target]}}}
         print(json.dumps([vectors.TILE_ROWS, vectors.CONVERTS_FLOAT16, code]))
     """

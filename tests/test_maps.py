@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 
 from frontends import DEVICE, ON_GPU
 from oracle import brute_force_table, random_sites
+from sparse3d._arrays.plan_ops import DevicePlanOps
 from sparse3d._backends import triton
-from sparse3d._plan_ops import DevicePlanOps
-from sparse3d_shared._cpu import load_kernels
-from sparse3d_shared._cpu.teams import Team
-from sparse3d_shared._neighbours import search_sorted
-from sparse3d_shared._plan_ops import HOST
-from sparse3d_shared._site_rules import Covering
-from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._window import Window
+from sparse3d_shared._backends.cpu import load_kernels
+from sparse3d_shared._backends.cpu.threads import Team
+from sparse3d_shared._core.plan_ops import HOST
+from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.neighbours import search_sorted
+from sparse3d_shared._geometry.site_rules import Covering
+from sparse3d_shared._geometry.sites import SiteSet
 from strategies import geometries, site_arrays
 
 

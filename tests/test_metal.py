@@ -13,9 +13,12 @@ import test_accuracy as accuracy
 from conftest import front_end
 from metal_emulation import COMPILER, Emulator, emulate_mlx, emulate_torch
 from oracle import check_layer, line, random_sites
-from sparse3d_shared import BackendWarning, _backends, _first_run, _self_check, use_backend
-from sparse3d_shared._metal import backend, kernels
-from sparse3d_shared._window import Window
+from sparse3d_shared import BackendWarning, use_backend
+from sparse3d_shared._backends import choice
+from sparse3d_shared._backends import first_run as _first_run
+from sparse3d_shared._backends.metal import backend, kernels
+from sparse3d_shared._cli import self_check
+from sparse3d_shared._geometry.kernel_geometry import Window
 from strategies import geometries, site_arrays
 
 pytestmark = pytest.mark.skipif(COMPILER is None, reason="the emulator needs Linux and g++")
@@ -46,7 +49,7 @@ def metal(gpu):
 @pytest.fixture
 def first_run(gpu, monkeypatch):
     monkeypatch.setattr(_first_run, "_faults", {})
-    monkeypatch.setattr(_backends, "_warned", set())
+    monkeypatch.setattr(choice, "_warned", set())
 
 
 def edit_source(monkeypatch, stem, old, new):
@@ -206,10 +209,10 @@ def test_a_broken_kernel_warns_once_and_falls_back(
 
 def test_maps_without_numba_warn_once(fe, metal, monkeypatch):
     def broken():
-        raise _backends.BackendBroken("Numba did not load")
+        raise choice.BackendBroken("Numba did not load")
 
-    for module in ("_host_search", "_metal.backend"):
-        monkeypatch.setattr(f"sparse3d_shared.{module}.load_kernels", broken)
+    for module in ("host_search", "metal.backend"):
+        monkeypatch.setattr(f"sparse3d_shared._backends.{module}.load_kernels", broken)
     backend._warn_without_numba.cache_clear()
     layer = fe.ones_layer("SparseConv3d", 3)
     with pytest.warns(BackendWarning, match="neighbour maps") as caught:
@@ -252,9 +255,9 @@ def test_the_emulator_catches(fe, first_run, monkeypatch, old, new, reason):
 
 
 def test_the_self_check_covers_the_kernels(fe, gpu, monkeypatch, capsys):
-    monkeypatch.setattr(_self_check, "BACKEND_NAMES", ["metal"])
-    monkeypatch.setattr(_self_check, "_TOLERANCES", {"float16": _self_check._TOLERANCES["float16"]})
-    monkeypatch.setattr(_self_check, "_LAYERS", [(12, 12, 12)])
+    monkeypatch.setattr(self_check, "BACKEND_NAMES", ["metal"])
+    monkeypatch.setattr(self_check, "_TOLERANCES", {"float16": self_check._TOLERANCES["float16"]})
+    monkeypatch.setattr(self_check, "_LAYERS", [(12, 12, 12)])
     assert import_module(f"{fe.api.__name__}.__main__")._main(["--resolution", "3"]) == 0
     report = capsys.readouterr().out
     assert "the backend chosen is metal" in report

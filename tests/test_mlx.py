@@ -136,7 +136,7 @@ def test_mlx_conventions(fe):
 
 
 def test_the_bridge_shares_memory():
-    from sparse3d_mlx._bridge import new_output, to_numpy
+    from sparse3d_mlx._arrays.bridge import new_output, to_numpy
 
     array, view = new_output((2, 2), mx.bfloat16)
     view[0, 1] = 0x3F80

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from benchmarks.workloads import sphere_shell
 from conftest import front_end
 from oracle import check_layer, line, random_sites
-from sparse3d_shared import _host_search, use_backend
-from sparse3d_shared._backends import BackendBroken
-from sparse3d_shared._steps import plan_steps
+from sparse3d_shared import use_backend
+from sparse3d_shared._backends import host_search
+from sparse3d_shared._backends.choice import BackendBroken
+from sparse3d_shared._backends.tap_batches import plan_steps
 
 mx = pytest.importorskip("mlx.core")
 
@@ -100,14 +101,14 @@ def test_scratch_memory_does_not_grow_with_the_rows(fe, monkeypatch, transform):
     ("forced", "loads", "expected"), [(None, True, 0), (None, False, 1), ("portable", True, 1)]
 )
 def test_maps_use_numba_unless_portable_is_forced(fe, monkeypatch, forced, loads, expected):
-    calls, search = [], _host_search.search_sorted
+    calls, search = [], host_search.search_sorted
 
     def broken():
         raise BackendBroken("Numba did not load")
 
-    monkeypatch.setattr(_host_search, "search_sorted", lambda *a: calls.append(1) or search(*a))
+    monkeypatch.setattr(host_search, "search_sorted", lambda *a: calls.append(1) or search(*a))
     if not loads:
-        monkeypatch.setattr(_host_search, "load_kernels", broken)
+        monkeypatch.setattr(host_search, "load_kernels", broken)
     x, layer = fe.sparse([1, 2, 4], line(0, 1, 2)), fe.ones_layer("SparseConv3d", 3)
     with use_backend(forced):  # Under vmap, the choice is `portable`.
         out = mx.vmap(lambda feats: layer(x.replace(feats)).feats)(x.feats[None])

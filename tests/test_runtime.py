@@ -12,7 +12,7 @@ import sparse3d
 from frontends import FRONT_ENDS, INSTALLED
 from oracle import line, random_sites
 from processes import ROOT, run_python
-from sparse3d_shared._cpu.teams import OpenMPTeam
+from sparse3d_shared._backends.cpu.threads import OpenMPTeam
 
 # Prints the backend and the result for the line of three voxels, after one big threaded layer.
 SCRIPT = """
@@ -145,12 +145,12 @@ def test_thread_count_follows_pytorch_and_changes_no_bit(monkeypatch):
 
 KERNELS = """
 import numpy as np, sparse3d_shared
-from sparse3d_shared._cpu import jobs, load_kernels, search, teams
-from sparse3d_shared._plan_ops import HOST
-from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._window import Window
+from sparse3d_shared._backends.cpu import jobs, load_kernels, search, threads
+from sparse3d_shared._core.plan_ops import HOST
+from sparse3d_shared._geometry.sites import SiteSet
+from sparse3d_shared._geometry.kernel_geometry import Window
 index = SiteSet(HOST, np.int32([[0, 0, 0, 0], [0, 0, 0, 1]])).index
-table = load_kernels().search(teams.Team(lambda: 1), index, index, Window.submanifold((1, 1, 3)))
+table = load_kernels().search(threads.Team(lambda: 1), index, index, Window.submanifold((1, 1, 3)))
 print(table.tolist(), jobs.compiled(search._search_kernel).cache_hits, sparse3d_shared.__file__)
 """
 
@@ -161,7 +161,7 @@ def test_compiled_code_is_cached_and_no_cache_folder_is_needed(tmp_path):
         ROOT / "shared" / package.name, package, ignore=shutil.ignore_patterns("__pycache__")
     )
     # Files where the folders would go block writing even for root, which permissions do not.
-    blocked = package / "_cpu" / "__pycache__"
+    blocked = package / "_backends" / "cpu" / "__pycache__"
     blocked.touch()
 
     def cache_hits(home):

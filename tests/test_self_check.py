@@ -6,9 +6,9 @@ from importlib import import_module
 
 import pytest
 
-from sparse3d_shared import _self_check
-from sparse3d_shared._backends import BackendBroken, BackendFaulty
-from sparse3d_shared._cpu.backend import CpuBackend
+from sparse3d_shared._backends.choice import BackendBroken, BackendFaulty
+from sparse3d_shared._backends.cpu.backend import CpuBackend
+from sparse3d_shared._cli import self_check
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def run(fe, monkeypatch, capsys):
 @pytest.fixture
 def cpu(fe, monkeypatch):
     """The `cpu` backend's module, with a check small enough to repeat."""
-    monkeypatch.setattr(_self_check, "_LAYERS", [(4, 6, 2)])
+    monkeypatch.setattr(self_check, "_LAYERS", [(4, 6, 2)])
     return import_module(f"{fe.api.__name__}._backends.cpu")
 
 

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sparse3d
 from oracle import line, random_sites
 from row_oracle import DTYPES, awkward_sites, check_fold, same_site
-from sparse3d._framework import TORCH
-from sparse3d._plan_ops import DevicePlanOps
+from sparse3d._arrays.framework import TORCH
+from sparse3d._arrays.plan_ops import DevicePlanOps
 from strategies import site_arrays
 
 SIZES = [(0, "float32"), *((60, dtype) for dtype in DTYPES)]

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sparse3d
 from oracle import line, random_sites
-from sparse3d._bridge import from_numpy, to_numpy
+from sparse3d._arrays.bridge import from_numpy, to_numpy
 
 
 @pytest.fixture

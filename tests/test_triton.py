@@ -19,7 +19,7 @@ from processes import ROOT, run_python
 from sparse3d._backends import portable, triton
 from sparse3d._backends.triton import cards, tile_table
 from sparse3d._backends.triton.tiles import choose_tile
-from sparse3d_shared._backends import BackendBroken
+from sparse3d_shared._backends.choice import BackendBroken
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 RELEASE = os.environ.get("SPARSE3D_TEST_TRITON")

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 import sparse3d
 from frontends import DEVICE, Torch
 from oracle import check_layer, line, random_sites
+from sparse3d._arrays.framework import TORCH
 from sparse3d._backends import cpu
 from sparse3d._backends import triton as loader
 from sparse3d._backends.triton import (
@@ -24,13 +25,12 @@ from sparse3d._backends.triton import (
     schedules,
 )
 from sparse3d._backends.triton.cards import Card
-from sparse3d._framework import TORCH
-from sparse3d_shared import _backends, _first_run
-from sparse3d_shared._neighbours import NeighbourTable, search_sorted
-from sparse3d_shared._plan_ops import HOST
-from sparse3d_shared._site_rules import Covering
-from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._window import Window
+from sparse3d_shared._backends import choice, first_run
+from sparse3d_shared._core.plan_ops import HOST
+from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.neighbours import NeighbourTable, search_sorted
+from sparse3d_shared._geometry.site_rules import Covering
+from sparse3d_shared._geometry.sites import SiteSet
 from strategies import geometries, site_arrays
 
 fe = Torch(DEVICE)
@@ -212,16 +212,16 @@ def test_a_fault_warns_once_or_raises_if_forced(
     assert fe.backend_name(fe.sparse([1], line(0))) == "triton"
     monkeypatch.setattr(module, name, fault)
     monkeypatch.setattr(launch, "_faults", {})
-    monkeypatch.setattr(_backends, "_warned", set())
-    monkeypatch.setattr(cpu, "load", Mock(side_effect=_backends.BackendUnfit))  # As on a GPU.
+    monkeypatch.setattr(choice, "_warned", set())
+    monkeypatch.setattr(cpu, "load", Mock(side_effect=choice.BackendUnfit))  # As on a GPU.
     if first_use:
-        monkeypatch.setattr(_first_run, "_faults", {})
+        monkeypatch.setattr(first_run, "_faults", {})
     if module is planning:
         backend._planner_fault.cache_clear()
         request.addfinalizer(backend._planner_fault.cache_clear)
     with pytest.raises(ValueError, match=f"forced but cannot run.*{reason}") as refusal:
         layer(fe.sparse([1, 2, 4], line(0, 1, 2)))
-    assert isinstance(refusal.value.__cause__, _backends.BackendFaulty)  # Fails the self-check.
+    assert isinstance(refusal.value.__cause__, choice.BackendFaulty)  # Fails the self-check.
     with sparse3d.use_backend("auto"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

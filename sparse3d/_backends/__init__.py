@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._backends import (
+from sparse3d_shared._backends.choice import (
     Backend,
     BackendBroken,
     BackendUnfit,

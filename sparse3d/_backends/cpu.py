@@ -6,13 +6,13 @@ import math
 import numpy as np
 import torch
 
-from sparse3d_shared._backends import Backend, BackendUnfit
-from sparse3d_shared._cpu.backend import CpuBackend
-from sparse3d_shared._cpu.memory import aligned_empty
-from sparse3d_shared._cpu.teams import OpenMPTeam
+from sparse3d_shared._backends.choice import Backend, BackendUnfit
+from sparse3d_shared._backends.cpu.backend import CpuBackend
+from sparse3d_shared._backends.cpu.memory import aligned_empty
+from sparse3d_shared._backends.cpu.threads import OpenMPTeam
 
-from .._bridge import to_numpy
-from .._framework import TORCH
+from .._arrays.bridge import to_numpy
+from .._arrays.framework import TORCH
 
 # NumPy asks Linux for huge pages from this size on, which makes a fresh output far cheaper to fill.
 _HUGE_PAGE_BYTES = 4 << 20

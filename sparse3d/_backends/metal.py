@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._backends import Backend, BackendBroken, BackendUnfit
-from sparse3d_shared._metal.backend import MetalBackend
-from sparse3d_shared._metal.kernels import LAUNCH_WORK, THREADS, Kernel, Launch
+from sparse3d_shared._backends.choice import Backend, BackendBroken, BackendUnfit
+from sparse3d_shared._backends.metal.backend import MetalBackend
+from sparse3d_shared._backends.metal.kernels import LAUNCH_WORK, THREADS, Kernel, Launch
 
-from .._framework import TORCH
+from .._arrays.framework import TORCH
 from .portable import PORTABLE
 
 _METAL_TYPES = {

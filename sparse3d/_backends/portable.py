@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
-from sparse3d_shared._host_search import search_on_host
-from sparse3d_shared._keys import SiteIndex
-from sparse3d_shared._neighbours import NeighbourTable, search_sorted
-from sparse3d_shared._plan_ops import HOST, PlanArray
-from sparse3d_shared._window import Window
+from sparse3d_shared._backends.host_search import search_on_host
+from sparse3d_shared._core.plan_ops import HOST, PlanArray
+from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.keys import SiteIndex
+from sparse3d_shared._geometry.neighbours import NeighbourTable, search_sorted
 
-from .._framework import TORCH
+from .._arrays.framework import TORCH
 
 # Bounds scratch memory. Some AMD cards also return NaN from products over far more rows.
 _CHUNK_ROWS = 1 << 15

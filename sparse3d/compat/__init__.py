@@ -2,7 +2,7 @@
 
 import importlib
 
-from sparse3d_shared._checks import check_choice
+from sparse3d_shared._core.checks import check_choice
 
 from ._importer import provide
 

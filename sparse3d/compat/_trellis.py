@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import sparse3d
-from sparse3d_shared._samples import Samples
+from sparse3d_shared._geometry.samples import Samples
 
 from .. import transformer
 from ._importer import Modules, named, setter, under

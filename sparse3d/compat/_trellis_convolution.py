@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from sparse3d_shared._checks import check_choice
-from sparse3d_shared._convolution_layers import ConvSettings, initial_bound
-from sparse3d_shared._layouts import torchsparse_weight
-from sparse3d_shared._tracing import untraced
-from sparse3d_shared._window import UNIT
+from sparse3d_shared._core.checks import check_choice
+from sparse3d_shared._core.tracing import untraced
+from sparse3d_shared._geometry.kernel_geometry import UNIT
+from sparse3d_shared._io.layouts import torchsparse_weight
+from sparse3d_shared._layers.convolution import ConvSettings, initial_bound
 
 from .. import _convolution as native
 from .._tensors import SparseTensor

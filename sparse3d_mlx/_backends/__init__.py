@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from sparse3d_shared._backends import Backend, choose_backend
+from sparse3d_shared._backends.choice import Backend, choose_backend
 
 from . import cpu, metal
 from .portable import PORTABLE

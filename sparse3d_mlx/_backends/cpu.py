@@ -4,15 +4,15 @@ import functools
 
 import mlx.core as mx
 
-from sparse3d_shared._backends import Backend, BackendUnfit, forced_backend
-from sparse3d_shared._cpu.backend import CpuBackend
-from sparse3d_shared._cpu.teams import Team, default_thread_count
-from sparse3d_shared._folding import fold_stock
-from sparse3d_shared._neighbours import NeighbourTable
-from sparse3d_shared._row_maps import RowMap
+from sparse3d_shared._backends.choice import Backend, BackendUnfit, forced_backend
+from sparse3d_shared._backends.cpu.backend import CpuBackend
+from sparse3d_shared._backends.cpu.threads import Team, default_thread_count
+from sparse3d_shared._backends.row_reduce import fold_stock
+from sparse3d_shared._geometry.neighbours import NeighbourTable
+from sparse3d_shared._geometry.row_maps import RowMap
 
-from .._bridge import is_traced, new_output, to_numpy
-from .._framework import MLX
+from .._arrays.bridge import is_traced, new_output, to_numpy
+from .._arrays.framework import MLX
 from .portable import PORTABLE
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from sparse3d_shared._backends import Backend, BackendUnfit
-from sparse3d_shared._metal.backend import MetalBackend
-from sparse3d_shared._metal.kernels import THREADS, Kernel, Launch
+from sparse3d_shared._backends.choice import Backend, BackendUnfit
+from sparse3d_shared._backends.metal.backend import MetalBackend
+from sparse3d_shared._backends.metal.kernels import THREADS, Kernel, Launch
 
-from .._framework import MLX
+from .._arrays.framework import MLX
 from .portable import PORTABLE
 
 

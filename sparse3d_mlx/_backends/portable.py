@@ -7,12 +7,12 @@ arrays of its last hundred or so operations alive, so that many steps' worth is 
 import mlx.core as mx
 import numpy as np
 
-from sparse3d_shared._host_search import search_on_host
-from sparse3d_shared._neighbours import NeighbourTable
-from sparse3d_shared._steps import plan_steps, tap_pairs
+from sparse3d_shared._backends.host_search import search_on_host
+from sparse3d_shared._backends.tap_batches import plan_steps, tap_pairs
+from sparse3d_shared._geometry.neighbours import NeighbourTable
 
-from .._bridge import from_numpy
-from .._framework import MLX
+from .._arrays.bridge import from_numpy
+from .._arrays.framework import MLX
 
 _STEP_ELEMENTS = 1 << 22  # Of a step's largest array.
 _STEP_TAPS = 8  # Fewer would leave more rows to a step, and more sums to add.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._backends import Backend, BackendBroken, BackendUnfit
+from sparse3d_shared._backends.choice import Backend, BackendBroken, BackendUnfit
 
 from .cards import card_of
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparse3d_shared._backends import (
+from sparse3d_shared._backends.choice import (
     Backend,
     BackendBroken,
     BackendFaulty,
@@ -16,16 +16,16 @@ from sparse3d_shared._backends import (
     refusal,
     warn_broken,
 )
-from sparse3d_shared._first_run import require_working
-from sparse3d_shared._keys import SiteIndex
-from sparse3d_shared._neighbours import NeighbourTable
-from sparse3d_shared._plan_ops import HOST, PlanArray
-from sparse3d_shared._site_rules import Covering
-from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._window import Window
+from sparse3d_shared._backends.first_run import require_working
+from sparse3d_shared._core.plan_ops import HOST, PlanArray
+from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.keys import SiteIndex
+from sparse3d_shared._geometry.neighbours import NeighbourTable
+from sparse3d_shared._geometry.site_rules import Covering
+from sparse3d_shared._geometry.sites import SiteSet
 
-from ..._framework import TORCH
-from ..._products import own_precision
+from ..._arrays.framework import TORCH
+from ..._autograd.products import own_precision
 from ..portable import PORTABLE
 from . import planning, products
 

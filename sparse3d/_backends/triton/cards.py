@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sparse3d_shared._backends import BackendBroken
+from sparse3d_shared._backends.choice import BackendBroken
 
 
 @dataclass(frozen=True)

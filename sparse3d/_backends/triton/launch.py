@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse3d_shared._backends import BackendFaulty
+from sparse3d_shared._backends.choice import BackendFaulty
 
 _faults: dict[Hashable, str] = {}
 

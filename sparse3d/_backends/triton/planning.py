@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse3d_shared._keys import Box, SiteIndex
-from sparse3d_shared._window import Window
+from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.keys import Box, SiteIndex
 
-from ..._plan_ops import DevicePlanOps
+from ..._arrays.plan_ops import DevicePlanOps
 from .launch import ceil_div, kernel, launch
 
 _BLOCK = 256

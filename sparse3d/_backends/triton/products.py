@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._neighbours import NeighbourTable
+from sparse3d_shared._geometry.neighbours import NeighbourTable
 
 from . import matrix_kernels, narrow_kernels
 from .cards import Card, card_of

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse3d_shared._neighbours import NeighbourTable
+from sparse3d_shared._geometry.neighbours import NeighbourTable
 
 from .launch import ceil_div, kernel, launch
 

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from sparse3d_shared._checks import Triple, checked_int
-from sparse3d_shared._convolution_layers import initial_bound
-from sparse3d_shared._site_rules import Spreading
-from sparse3d_shared._sites import SiteSet
-from sparse3d_shared._tracing import untraced
-from sparse3d_shared._window import UNIT, Window
+from sparse3d_shared._core.checks import Triple, checked_int
+from sparse3d_shared._core.tracing import untraced
+from sparse3d_shared._geometry.kernel_geometry import UNIT, Window
+from sparse3d_shared._geometry.site_rules import Spreading
+from sparse3d_shared._geometry.sites import SiteSet
+from sparse3d_shared._layers.convolution import initial_bound
 
 from ..._convolution import sparse_conv3d, sparse_conv_transpose3d, sparse_inverse_conv3d
 from ..._tensors import SparseTensor

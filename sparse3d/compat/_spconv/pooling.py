@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparse3d_shared._tracing import untraced
+from sparse3d_shared._core.tracing import untraced
 
 from ... import _pooling
 from .containers import SparseModule

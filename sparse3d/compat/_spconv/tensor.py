@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._checks import check_batch_size, checked_int, type_name
-from sparse3d_shared._tracing import untraced
-from sparse3d_shared._window import Window
+from sparse3d_shared._core.checks import check_batch_size, checked_int, type_name
+from sparse3d_shared._core.tracing import untraced
+from sparse3d_shared._geometry.kernel_geometry import Window
 
-from ..._framework import TORCH
+from ..._arrays.framework import TORCH
 from ..._tensors import SparseTensor
 from .sites import Sites, candidates, find
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparse3d_shared._checks import MAX_KEYS, checked_int
+from sparse3d_shared._core.checks import MAX_KEYS, checked_int
 
-from ..._bridge import from_numpy as share_with_torch
-from ..._framework import TORCH
+from ..._arrays.bridge import from_numpy as share_with_torch
+from ..._arrays.framework import TORCH
 
 
 class PointToVoxel:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._checks import checked_int
-from sparse3d_shared._window import Window
+from sparse3d_shared._core.checks import checked_int
+from sparse3d_shared._geometry.kernel_geometry import Window
 
 from ..._tensors import SparseTensor
 from .containers import SparseModule

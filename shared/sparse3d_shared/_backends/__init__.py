@@ -1,0 +1,1 @@
+"""Choosing a backend, and the kernels that both frameworks share."""

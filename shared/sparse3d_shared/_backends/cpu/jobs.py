@@ -1,0 +1,146 @@
+"""How a kernel is compiled, given its arguments and shared among threads.
+
+A kernel is a C function of one pointer, to a job: int64 counters, then two words per argument.
+Every thread runs the same function and claims tasks from the counters. Kernels never allocate.
+"""
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Callable
+from importlib import resources
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from .memory import CACHE_LINE
+from .threads import Team
+
+_NEXT_WORKER, _NEXT_TASK, _FINISHED, _TASKS, _WORKERS, _ARGUMENTS = range(6)
+_KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@functools.cache
+def compiled(build: Callable[..., Any], *variant: str) -> Any:
+    """The kernel that `build(*variant)` defines, from the disk cache if it is there."""
+    kernel = build(*variant)
+    # Numba's cache notices neither edits to the helpers in other files nor the bounds-check switch.
+    kernel.__qualname__ = "_".join((build.__name__, *variant, _source_digest()))
+    signature = types.void(types.CPointer(types.int64))
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+    except (RuntimeError, OSError):  # No folder can hold the cache.
+        return numba.cfunc(signature, error_model="numpy")(kernel)
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
+    for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
+        if file.name.endswith(".py"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+class Scratch(NamedTuple):
+    """An argument of `size` uninitialised elements for each worker, on cache lines of its own."""
+
+    size: int
+    dtype: Any
+
+
+class Job:
+    """A kernel with its arguments: ints, scratch, and arrays that it sees flat, in memory order."""
+
+    def __init__(
+        self, kernel: Any, tasks: int, workers: int, *arguments: int | np.ndarray | Scratch
+    ) -> None:
+        words, scratch_words, scratch_bytes = [0, 0, 0, tasks, workers], [], 0
+        for argument in arguments:
+            if isinstance(argument, np.ndarray):
+                words += argument.ctypes.data, argument.size
+            elif isinstance(argument, Scratch):
+                size = workers * -(-argument.size // CACHE_LINE) * CACHE_LINE
+                scratch_words.append(len(words))
+                words += scratch_bytes, size
+                scratch_bytes += size * np.dtype(argument.dtype).itemsize
+            else:
+                words += argument, 0
+        # One allocation for all scratch: each costs as much as multiplying a few hundred pairs.
+        self._scratch = np.empty(scratch_bytes + CACHE_LINE, np.uint8)
+        start = -(-self._scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
+        for word in scratch_words:
+            words[word] += start
+        self._words = np.array(words, np.int64)
+        # A helper thread holds the job, so its arrays outlive an interrupted caller.
+        self._kernel, self._arguments = kernel, arguments
+        self.function_address, self.address = kernel.address, self._words.ctypes.data
+
+    def work(self) -> None:
+        _KERNEL_TYPE(self.function_address)(self.address)
+
+    def run(self, team: Team) -> None:
+        team.run(self, int(self._words[_WORKERS]))
+        # A C function cannot raise; it prints the error and returns early.
+        if self._words[_FINISHED] != self._words[_TASKS]:
+            raise RuntimeError("A sparse3d CPU kernel stopped early. Please report this as a bug.")
+
+
+@intrinsic
+def _fetch_and_increment(typing_context: Any, job: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        one = context.get_constant(types.int64, 1)
+        return builder.atomic_rmw("add", builder.gep(values[0], [values[1]]), one, "acq_rel")
+
+    return types.int64(job, types.int64), generate
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), generate
+
+
+@numba.njit
+def int_argument(job: Any, position: int) -> int:
+    return job[_ARGUMENTS + 2 * position]
+
+
+@numba.njit
+def array_argument(job: Any, position: int, dtype: Any) -> np.ndarray:
+    word = _ARGUMENTS + 2 * position
+    return numba.carray(_pointer(job[word]), job[word + 1], dtype)
+
+
+@numba.njit
+def scratch_argument(job: Any, position: int, dtype: Any, worker: int) -> np.ndarray:
+    """This worker's part of a `Scratch` argument."""
+    scratch = array_argument(job, position, dtype)
+    size = len(scratch) // job[_WORKERS]
+    return scratch[worker * size : (worker + 1) * size]
+
+
+@numba.njit
+def claim_worker(job: Any) -> int:
+    """This thread's worker number, or -1 if the job has enough workers."""
+    worker = _fetch_and_increment(job, _NEXT_WORKER)
+    return worker if worker < job[_WORKERS] else -1
+
+
+@numba.njit
+def claim_task(job: Any) -> int:
+    """A task that nobody has taken, or -1."""
+    task = _fetch_and_increment(job, _NEXT_TASK)
+    return task if task < job[_TASKS] else -1
+
+
+@numba.njit
+def finish_task(job: Any) -> int:
+    """Count a task as done, and claim the next."""
+    _fetch_and_increment(job, _FINISHED)
+    return claim_task(job)

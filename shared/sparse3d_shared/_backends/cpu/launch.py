@@ -1,0 +1,105 @@
+"""The kernels' entry points, which see to empty, strided and oddly typed operands.
+
+`precision` names the dtype of the features; bfloat16 ones come as uint16. Weights, biases and
+weight gradients are float32, or float64 beside float64 features. `out` is contiguous.
+"""
+
+import numpy as np
+
+from ..._geometry.neighbours import NeighbourTable
+from ..._geometry.row_maps import RowMap
+from . import depthwise as _depthwise
+from . import gather_multiply as _forward
+from . import reduce_rows as _fold
+from . import weight_gradient as _backward
+from .search import search
+from .threads import Team
+from .vectors import CONVERTS_FLOAT16, DTYPES
+
+__all__ = ["fold_rows", "gather_multiply", "search", "weight_gradient"]
+
+
+def gather_multiply(
+    team: Team,
+    precision: str,
+    feats: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    table: NeighbourTable,
+    mirrored: bool,
+    out: np.ndarray,
+) -> None:
+    _check_rows(feats, table.source_count, weight.shape[0] * weight.shape[3])
+    _check_rows(out, table.target_count, weight.shape[0] * weight.shape[1])
+    _check_dtypes(precision, (feats, out), weight)
+    if table.target_count == 0:
+        return
+    if precision == "float16" and not CONVERTS_FLOAT16:
+        wide = np.empty(out.shape, np.float32)
+        gather_multiply(team, "float32", feats.astype("f4"), weight, bias, table, mirrored, wide)
+        with np.errstate(over="ignore"):
+            out[:] = wide
+    else:
+        feats = np.ascontiguousarray(feats)
+        kernels = _depthwise if _is_depthwise(weight) else _forward
+        kernels.gather_multiply(team, precision, feats, weight, bias, table, mirrored, out)
+
+
+def weight_gradient(
+    team: Team,
+    precision: str,
+    target_feats: np.ndarray,
+    source_feats: np.ndarray,
+    table: NeighbourTable,
+    out: np.ndarray,
+) -> None:
+    _check_rows(source_feats, table.source_count, out.shape[0] * out.shape[3])
+    _check_rows(target_feats, table.target_count, out.shape[0] * out.shape[1])
+    _check_dtypes(precision, (source_feats, target_feats), out)
+    dtype = None
+    if precision == "float16" and not CONVERTS_FLOAT16:
+        precision = dtype = "float32"
+    targets, sources = (np.ascontiguousarray(f, dtype) for f in (target_feats, source_feats))
+    kernels = _depthwise if _is_depthwise(out) else _backward
+    kernels.weight_gradient(team, precision, targets, sources, table, out)
+
+
+def fold_rows(
+    team: Team, precision: str, op: str, rows: RowMap, out: np.ndarray, *operands: np.ndarray
+) -> None:
+    """`fold_stock` on two-dimensional floating operands."""
+    counts = rows.source_count, rows.source_count, rows.target_count
+    for array, count in zip(operands, counts[: 3 if op == "tied" else 1], strict=True):
+        _check_rows(array, count, out.shape[1])
+    _check_rows(out, rows.target_count, operands[0].shape[1])
+    _check_dtypes(precision, (*operands, out))
+    if out.size == 0:
+        return
+    if precision == "float16" and not CONVERTS_FLOAT16:
+        wide = np.empty(out.shape, np.float32)
+        fold_rows(team, "float32", op, rows, wide, *(array.astype("f4") for array in operands))
+        with np.errstate(over="ignore"):
+            out[:] = wide
+    else:
+        _fold.fold_rows(team, precision, op, rows, out, *map(np.ascontiguousarray, operands))
+
+
+def _is_depthwise(weight: np.ndarray) -> bool:
+    return weight.shape[0] > 1 and weight.shape[1] == weight.shape[3] == 1
+
+
+def _check_rows(feats: np.ndarray, rows: int, channels: int) -> None:
+    # The last check before code that has none.
+    if feats.shape != (rows, channels):
+        raise ValueError(f"A kernel needs features of shape {(rows, channels)}, got {feats.shape}.")
+
+
+def _check_dtypes(precision: str, feats: tuple[np.ndarray, ...], *weights: np.ndarray) -> None:
+    stored = "uint16" if precision == "bfloat16" else precision
+    if (
+        precision not in DTYPES
+        or any(array.dtype != stored for array in feats)
+        or any(array.dtype != DTYPES[precision][1] for array in weights)
+    ):
+        found = ", ".join(array.dtype.name for array in (*feats, *weights))
+        raise TypeError(f"A kernel needs operands of one floating dtype, got {found}. Cast them.")

@@ -1,0 +1,130 @@
+"""Neighbour search by merging sorted keys."""
+
+import itertools
+from typing import Any
+
+import numba
+import numpy as np
+
+from ..._core.checks import MAX_KEYS
+from ..._geometry.kernel_geometry import Window
+from ..._geometry.keys import SiteIndex
+from .jobs import (
+    Job,
+    Scratch,
+    array_argument,
+    claim_task,
+    claim_worker,
+    compiled,
+    finish_task,
+    int_argument,
+    scratch_argument,
+)
+from .threads import Team
+from .vectors import prefetch
+
+_ROWS_PER_TASK = 1024
+_AHEAD = 8
+_SORTED = np.empty(0, np.int32)
+
+
+def search(team: Team, sources: SiteIndex, targets: SiteIndex, window: Window) -> np.ndarray:
+    entries = np.empty((len(targets.keys), window.taps), np.int32)
+    tasks = -(-len(entries) // _ROWS_PER_TASK)
+    workers = min(team.size(), tasks)
+    # Undilated z taps are consecutive keys, so one search serves such a run of taps.
+    run = window.kernel[2] if window.dilation[2] == 1 else 1
+    taps = itertools.product(*map(range, window.kernel))
+    starts = np.array(list(taps)[::run], np.int64) * window.dilation - window.padding
+    Job(
+        compiled(_search_kernel),
+        tasks,
+        workers,
+        np.concatenate([sources.keys, np.full(run + 2, MAX_KEYS)]),
+        _SORTED if sources.order is None else sources.order,
+        np.ascontiguousarray(targets.coords, np.int32),
+        _SORTED if targets.order is None else targets.order,
+        entries,
+        starts - sources.box.lows[1:],
+        np.array([*sources.box.sizes, *window.stride], np.int64),
+        Scratch(len(starts), np.int64),
+        Scratch(window.taps + 1, np.int32),
+        run,
+    ).run(team)
+    return entries
+
+
+@numba.njit
+def _leap(keys: np.ndarray, rank: int, key: int) -> int:
+    """The first rank whose key is not below `key`, given that the one at `rank` is."""
+    leap, last = 1, len(keys) - 1
+    while keys[np.uint64(min(rank + leap, last))] < key:
+        rank += leap
+        leap *= 2
+    end = min(rank + leap, last)
+    while end - rank > 1:
+        middle = (rank + end) >> 1
+        below = keys[np.uint64(middle)] < key
+        rank, end = (middle, end) if below else (rank, middle)
+    return end
+
+
+def _search_kernel() -> Any:
+    def kernel(job: Any) -> None:
+        worker = claim_worker(job)
+        if worker < 0:
+            return
+        # The keys end in sentinels, so that no read past a match needs a check.
+        keys, source_order = array_argument(job, 0, np.int64), array_argument(job, 1, np.int32)
+        coords, target_order = array_argument(job, 2, np.int32), array_argument(job, 3, np.int32)
+        entries, starts = array_argument(job, 4, np.int32), array_argument(job, 5, np.int64)
+        grid = array_argument(job, 6, np.int64)
+        # Targets come in key order, so each run's place among the keys only moves forward.
+        cursors = scratch_argument(job, 7, np.int64, worker)
+        ranks, run = scratch_argument(job, 8, np.int32, worker), int_argument(job, 9)
+        samples, size_x, size_y, size_z = grid[0], grid[1], grid[2], grid[3]
+        runs, at = len(starts) // 3, np.uint64
+        taps = runs * run
+
+        task = claim_task(job)
+        while task >= 0:
+            cursors[:] = 0
+            first = task * _ROWS_PER_TASK
+            for position in range(first, min(first + _ROWS_PER_TASK, len(coords) // 4)):
+                row = np.int64(target_order[position]) if len(target_order) else position
+                if position + _AHEAD < len(target_order):
+                    ahead = target_order[position + _AHEAD]
+                    prefetch(coords, 4 * ahead)
+                    for tap in range(0, taps + 16, 16):
+                        prefetch(entries, ahead * taps + tap)
+                sample, cell_x = np.int64(coords[4 * row]), coords[4 * row + 1] * grid[4]
+                cell_y, cell_z = coords[4 * row + 2] * grid[5], coords[4 * row + 3] * grid[6]
+                ranks[:taps] = -1
+                for number in range(runs if sample < samples else 0):
+                    x, y = cell_x + starts[at(3 * number)], cell_y + starts[at(3 * number + 1)]
+                    if at(x) >= at(size_x) or at(y) >= at(size_y):
+                        continue
+                    z = cell_z + starts[at(3 * number + 2)]
+                    line = ((sample * size_x + x) * size_y + y) * size_z
+                    low, end = line + min(max(z, 0), size_z), line + min(z + run, size_z)
+                    # Most moves are short, and without a branch they cost no misprediction.
+                    rank = cursors[at(number)]
+                    rank += (keys[at(rank)] < low) + (keys[at(rank + 1)] < low)
+                    if keys[at(rank)] < low:
+                        rank = _leap(keys, rank, low)
+                    cursors[at(number)] = rank
+                    shift = number * run - line - z
+                    for match in range(rank, rank + run):
+                        key = keys[at(match)]
+                        ranks[at(key + shift if key < end else taps)] = match
+                if len(source_order):
+                    for tap in range(taps):
+                        found = ranks[tap]
+                        source = source_order[at(max(found, 0))] | (found >> 31)
+                        entries[at(row * taps + tap)] = source
+                else:
+                    for tap in range(taps):
+                        entries[at(row * taps + tap)] = ranks[tap]
+            task = finish_task(job)
+
+    return kernel

@@ -1,0 +1,160 @@
+"""The weight gradient. A task sums some taps over one range of rows, into that range's own copy.
+
+A stretch of target rows is laid out in panels once, and every tap reads it through its list.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from ..._geometry.neighbours import NeighbourTable
+from .jobs import (
+    Job,
+    Scratch,
+    array_argument,
+    claim_task,
+    claim_worker,
+    compiled,
+    finish_task,
+    int_argument,
+    scratch_argument,
+)
+from .packing import empty_packed, padded, sum_packed
+from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
+from .threads import Team
+from .tiles import add_outer_products, prefetch_sources
+from .vectors import DTYPES, TILE_ROWS, copy_row, tile_columns
+
+# Sources are gathered this many at a time, in blocks of this many channels.
+_PAIR_BLOCK = 128
+_CHANNEL_BLOCK = 264
+_STRETCH = 1024
+_ROWS_PER_RANGE = 2048
+_MAX_RANGES = 32
+_MAX_COPY_BYTES = 32 << 20
+
+
+def weight_gradient(
+    team: Team,
+    precision: str,
+    target_feats: np.ndarray,
+    source_feats: np.ndarray,
+    table: NeighbourTable,
+    out: np.ndarray,
+) -> None:
+    _, group_out, taps, group_in = out.shape
+    rows, compute = table.target_count, DTYPES[precision][1]
+    # The ranges fix the order of the sums, so they must not depend on the thread count.
+    ranges = max(1, min(rows // _ROWS_PER_RANGE, _MAX_RANGES, _MAX_COPY_BYTES // out.nbytes))
+    threads = team.threads_for(rows, taps, out.size)
+    tap_sets = min(taps, max(-(-taps // TAPS_AT_ONCE), -(-8 * threads // ranges)))
+    workers = min(threads, ranges * tap_sets)
+
+    copies = empty_packed(out, ranges)
+    # Odd numbers of cache lines, so that the same place in each row or panel has another set.
+    # Narrow rows all fit in the cache, and need no such padding.
+    source_pitch = (
+        group_in if group_in <= 32 else (-(-min(group_in, _CHANNEL_BLOCK) // 16) | 1) * 16
+    )
+    panel_rows = min(rows, _STRETCH) | 1
+    Job(
+        compiled(_weight_gradient_kernel, precision),
+        ranges * tap_sets,
+        workers,
+        *(target_feats, source_feats, table.entries, copies),
+        Scratch(_PAIR_BLOCK * source_pitch, compute),
+        Scratch(panel_rows * padded(group_out, compute), compute),
+        pair_scratch(panel_rows),
+        *(rows, ranges, tap_sets, source_pitch, panel_rows, *out.shape),
+    ).run(team)
+    sum_packed(team, threads, copies, out)
+
+
+def _weight_gradient_kernel(precision: str) -> Any:
+    stored, compute = DTYPES[precision]
+    width = tile_columns(compute)
+
+    def kernel(job: Any) -> None:
+        worker = claim_worker(job)
+        if worker < 0:
+            return
+        target_feats, source_feats = array_argument(job, 0, stored), array_argument(job, 1, stored)
+        table, copies = array_argument(job, 2, np.int32), array_argument(job, 3, compute)
+        gathered = scratch_argument(job, 4, compute, worker)
+        stretch = scratch_argument(job, 5, compute, worker)
+        lists = scratch_argument(job, 6, np.int64, worker)
+        row_count, ranges = int_argument(job, 7), int_argument(job, 8)
+        tap_sets, pitch = int_argument(job, 9), int_argument(job, 10)
+        panel_step, groups = int_argument(job, 11) * width, int_argument(job, 12)
+        group_out, taps = int_argument(job, 13), int_argument(job, 14)
+        group_in = int_argument(job, 15)
+        panels = -(-group_out // width)
+        matrix_size = panels * group_in * width
+        # The last panel's padding is multiplied too, and stray denormals are slow.
+        stretch[group_out // width * panel_step :] = 0
+
+        task = claim_task(job)
+        while task >= 0:
+            part, tap_set = task // tap_sets, task % tap_sets
+            first_tap, end_tap = taps * tap_set // tap_sets, taps * (tap_set + 1) // tap_sets
+            tap_size = groups * matrix_size
+            copies[(part * taps + first_tap) * tap_size : (part * taps + end_tap) * tap_size] = 0
+
+            end = row_count * (part + 1) // ranges
+            for first in range(row_count * part // ranges, end, _STRETCH):
+                rows = min(_STRETCH, end - first)
+                collect_pairs(table, taps, first_tap, end_tap, first, rows, width, lists)
+                for group in range(groups):
+                    for row in range(rows):
+                        target = ((first + row) * groups + group) * group_out
+                        copy_row(group_out, target_feats, target, stretch, row * width, panel_step)
+                    for tap in range(first_tap, end_tap):
+                        matrix = (part * taps + tap) * tap_size + group * matrix_size
+                        first_pair, end_pair = list_bounds(lists, tap - first_tap)
+                        pairs = end_pair - first_pair
+                        blocks = -(-pairs // _PAIR_BLOCK)
+                        for level in range(0, group_in, _CHANNEL_BLOCK):
+                            channels = min(_CHANNEL_BLOCK, group_in - level)
+                            for block in range(blocks):
+                                pair = first_pair + pairs * block // blocks
+                                depth = first_pair + pairs * (block + 1) // blocks - pair
+                                _gather_sources(
+                                    source_feats, groups * group_in, group * group_in + level,
+                                    lists, pair, depth, channels, gathered, pitch, width,
+                                )  # fmt: skip
+                                for panel in range(panels):
+                                    sums = matrix + (panel * group_in + level) * width
+                                    for row in range(0, channels, TILE_ROWS):
+                                        add_outer_products(
+                                            min(TILE_ROWS, channels - row), depth,
+                                            gathered, row, pitch,
+                                            stretch, panel * panel_step, lists, pair,
+                                            copies, sums + row * width,
+                                        )  # fmt: skip
+            task = finish_task(job)
+
+    return kernel
+
+
+@numba.njit(forceinline=True)
+def _gather_sources(
+    feats: np.ndarray,
+    feats_pitch: int,
+    shift: int,
+    lists: np.ndarray,
+    first_pair: int,
+    pairs: int,
+    channels: int,
+    gathered: np.ndarray,
+    pitch: int,
+    width: int,
+) -> None:
+    """Copy some channels of each pair's source into a row of `gathered`."""
+    for first in range(0, pairs, TILE_ROWS):
+        if first + 2 * TILE_ROWS < pairs:
+            ahead = first_pair + first + 2 * TILE_ROWS
+            prefetch_sources(channels, feats, lists, ahead, feats_pitch, shift)
+        for row in range(first, min(first + TILE_ROWS, pairs)):
+            source = lists[np.uint64(first_pair + row)] & SOURCE_MASK
+            copy_row(channels, feats, source * feats_pitch + shift, gathered, row * pitch, width)

@@ -1,0 +1,1 @@
+"""Argument checks, caches, and the adapters that hide which array library is in use."""

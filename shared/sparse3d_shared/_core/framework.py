@@ -1,0 +1,125 @@
+"""What the shared tensor logic needs from an array library, and its NumPy form."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .checks import type_name
+from .plan_ops import HOST, PlanArray, PlanOps
+
+# An array of the framework in use.
+Array = Any
+
+
+class Framework:
+    """Differentiable operations on features, and the way to and from plan arrays.
+
+    Each front end subclasses it. Shared code also calls the functions of `xp` that NumPy, PyTorch
+    and MLX spell alike (`concatenate`, `where`, `broadcast_to`, `moveaxis`, `sqrt`, ...).
+    """
+
+    xp: Any = np
+    array_type: type = np.ndarray
+    array_name = "numpy.ndarray"
+    conversion = "numpy.asarray"
+
+    def check_array(self, name: str, value: Any) -> None:
+        if not isinstance(value, self.array_type):
+            raise TypeError(
+                f"{name} must be a {self.array_name}, got {type_name(value)}. "
+                f"Convert it with {self.conversion}."
+            )
+
+    def check_same_device(self, name: str, array: Array, other_name: str, other: Array) -> None:
+        if self.device(array) != self.device(other):
+            raise ValueError(
+                f"{name} is on {self.device(array)} but {other_name} is on {self.device(other)}. "
+                "Move them to one device with .to(device)."
+            )
+
+    def check_floating(self, purpose: str, feats: Array) -> None:
+        if not self.is_floating(feats):
+            raise TypeError(
+                f"{purpose} needs floating-point features, got {feats.dtype}. Cast them."
+            )
+
+    def device(self, array: Array) -> Hashable:
+        return "cpu"
+
+    def is_floating(self, array: Array) -> bool:
+        return array.dtype.kind == "f"
+
+    def is_integer(self, array: Array) -> bool:
+        return array.dtype.kind in "iu"
+
+    def astype(self, array: Array, dtype: Any) -> Array:
+        return array.astype(dtype)
+
+    def widened(self, array: Array) -> Array:
+        """Half precision as float32, to accumulate in; anything else unchanged."""
+        is_half = self.is_floating(array) and array.itemsize < 4
+        return self.astype(array, self.xp.float32) if is_half else array
+
+    def zeros(self, shape: Sequence[int], like: Array) -> Array:
+        return self.xp.zeros(tuple(shape), like.dtype)
+
+    def take(self, array: Array, rows: Array) -> Array:
+        """`array[rows]` for a one-dimensional array of rows."""
+        return self.xp.take(array, rows, axis=0)
+
+    def place(self, array: Array, rows: Array, count: int) -> Array:
+        """`count` rows of zeros, with `array` at the distinct `rows`."""
+        placed = self.zeros((count, *array.shape[1:]), array)
+        placed[rows] = array
+        return placed
+
+    def split(self, array: Array, lengths: Sequence[int]) -> list[Array]:
+        """Consecutive runs of rows."""
+        ends = np.cumsum(lengths).tolist()
+        return [array[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+
+    def reduce(self, op: str, array: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
+        """The "sum", "prod" or "max" over one axis or more."""
+        return getattr(self.xp, op)(array, axis=axes, keepdims=keepdims)
+
+    def attend(self, query: Array, key: Array, value: Array, key_mask: Array | None) -> Array:
+        """Fused attention on (batch, H, length, D) arrays. Keys where the mask is true count."""
+        raise NotImplementedError("NumPy arrays have no attention.")
+
+    def plan_ops(self, like: Array) -> PlanOps:
+        """The operations that plan geometry for arrays on this device."""
+        return HOST
+
+    def to_plan(self, array: Array) -> PlanArray:
+        """The values of `array` for `plan_ops(array)`. May share memory."""
+        return array
+
+    def from_plan(self, array: PlanArray, like: Array) -> Array:
+        """A plan array or NumPy array on the device of `like`. May share memory."""
+        return array
+
+    def storable(self, array: PlanArray, like: Array) -> Array:
+        """`from_plan`, for an array whose values must be read back."""
+        return self.from_plan(array, like)
+
+    def watchable(self, coords: Array) -> Array:
+        """`coords`, or a copy if edits to it could not be noticed cheaply."""
+        return coords
+
+    def version(self, coords: Array) -> int | None:
+        """A count that grows with each edit in place, or None to compare contents instead."""
+        return None
+
+
+NUMPY = Framework()
+
+
+def cached_array(
+    framework: Framework, owner: Any, name: str, like: Array, build: Callable[[], Any]
+) -> Array:
+    """The plan array that `build` makes, on the device of `like`, kept in `owner.cache`."""
+    return owner.cache.get_or_build(
+        (name, framework.array_name, framework.device(like)),
+        lambda: framework.from_plan(build(), like),
+    )

@@ -1,0 +1,1 @@
+"""Site sets and the maps between them: integer planning, with no features."""

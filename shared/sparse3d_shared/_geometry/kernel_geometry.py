@@ -1,0 +1,74 @@
+"""The geometry of a layer: which input each tap of each output reads."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.checks import MAX_TAPS, Triple, checked_triple
+
+UNIT: Triple = (1, 1, 1)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Tap k of output o reads input `o * stride - padding + k * dilation`, per axis.
+
+    Taps are numbered with z fastest, as in a weight of shape (C_out, Kx, Ky, Kz, C_in).
+    """
+
+    kernel: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+
+    @classmethod
+    def submanifold(cls, kernel_size: Any, dilation: Any = 1) -> "Window":
+        kernel, dilations = _checked_kernel(kernel_size), checked_triple("dilation", dilation)
+        x, y, z = (size // 2 * step for size, step in zip(kernel, dilations, strict=True))
+        return cls(kernel, UNIT, (x, y, z), dilations)
+
+    @classmethod
+    def strided(cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1) -> "Window":
+        kernel, dilations = _checked_kernel(kernel_size), checked_triple("dilation", dilation)
+        if padding is None:
+            padding = [(size - 1) // 2 * step for size, step in zip(kernel, dilations, strict=True)]
+        paddings = checked_triple("padding", padding, minimum=0)
+        return cls(kernel, checked_triple("stride", stride), paddings, dilations)
+
+    @classmethod
+    def minkowski(cls, kernel_size: Any, stride: Any, dilation: Any = 1) -> "Window":
+        """Centred on odd axes, and starting at the output's own cell on even ones."""
+        unpadded = cls.strided(kernel_size, stride, 0, dilation)
+        padding = [k // 2 * d if k % 2 else 0 for k, _, _, d in unpadded.axes()]
+        return cls.strided(kernel_size, stride, padding, dilation)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether tap k and tap `taps - 1 - k` are opposite offsets."""
+        return all(s == 1 and 2 * p == (k - 1) * d for k, s, p, d in self.axes())
+
+    def axes(self) -> list[tuple[int, int, int, int]]:
+        """(kernel, stride, padding, dilation) along x, y and z."""
+        return list(zip(self.kernel, self.stride, self.padding, self.dilation, strict=True))
+
+    def output_extent(self, extent: Triple) -> Triple:
+        """The shape that dense convolution gives; 0 where the kernel does not fit."""
+        x, y, z = (
+            max(0, (size + 2 * p - d * (k - 1) - 1) // s + 1)
+            for size, (k, s, p, d) in zip(extent, self.axes(), strict=True)
+        )
+        return x, y, z
+
+
+def _checked_kernel(kernel_size: Any) -> Triple:
+    kernel = checked_triple("kernel_size", kernel_size)
+    if math.prod(kernel) > MAX_TAPS:
+        raise ValueError(
+            f"kernel_size {kernel} has {math.prod(kernel)} taps; the limit is {MAX_TAPS}. "
+            "Use dilation, or stack smaller kernels."
+        )
+    return kernel

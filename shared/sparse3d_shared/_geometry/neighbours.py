@@ -1,0 +1,108 @@
+"""Neighbour tables, and the plain search that fills them."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._core.cache import Cache
+from .._core.plan_ops import PlanArray, PlanOps
+from .kernel_geometry import Window
+from .keys import SiteIndex
+
+# (sources, targets, window), both non-empty, to the int32 entries of a NeighbourTable.
+Search = Callable[[SiteIndex, SiteIndex, Window], PlanArray]
+
+
+class NeighbourTable:
+    """For each target row and tap, a source row or -1. A source appears once per tap at most."""
+
+    def __init__(
+        self, ops: PlanOps, entries: PlanArray, source_count: int, symmetric: bool = False
+    ) -> None:
+        self.ops = ops
+        self.entries = entries
+        self.target_count, self.taps = entries.shape
+        self.source_count = source_count
+        self.symmetric = symmetric  # Its transpose is itself with the taps reversed.
+        self.cache = Cache()  # For what backends derive. Nothing in it may refer to this table.
+
+    @classmethod
+    def between(
+        cls, sources: SiteIndex, targets: SiteIndex, window: Window, search: Search
+    ) -> "NeighbourTable":
+        ops, source_count, target_count = sources.ops, len(sources.keys), len(targets.keys)
+        if source_count and target_count:
+            entries = search(sources, targets, window)
+        else:
+            entries = ops.full((target_count, window.taps), -1, "int32")
+        return cls(ops, entries, source_count, sources is targets and window.is_centred)
+
+    def transposed(self) -> "NeighbourTable":
+        return self.cache.get_or_build("transposed", self._transpose)
+
+    def _transpose(self) -> "NeighbourTable":
+        ops = self.ops
+        if (entries := ops.fused("transposed", self.entries, self.source_count)) is not None:
+            return NeighbourTable(ops, entries, self.target_count)
+        # Absent entries index the spare last row, so no mask is needed and no device waits.
+        entries = ops.full((self.source_count + 1, self.taps), -1, "int32")
+        targets = ops.astype(ops.arange(self.target_count), "int32")[:, None]
+        taps = ops.arange(self.taps)[None, :]
+        for start in range(0, self.target_count, ops.chunk_rows):
+            chunk = slice(start, start + ops.chunk_rows)
+            entries[self.entries[chunk], taps] = targets[chunk]
+        return NeighbourTable(ops, entries[:-1], self.target_count)
+
+
+@dataclass(frozen=True, eq=False)
+class NeighbourMap:
+    """A table with a direction: from its sources to its targets, or back."""
+
+    table: NeighbourTable
+    backwards: bool = False
+
+    def reversed(self) -> "NeighbourMap":
+        return NeighbourMap(self.table, not self.backwards)
+
+    def gathering(self) -> tuple[NeighbourTable, bool]:
+        """The table with a row per output, and whether its column k stands for tap K - 1 - k."""
+        if self.backwards and not self.table.symmetric:
+            return self.table.transposed(), False
+        return self.table, self.backwards
+
+
+def search_sorted(sources: SiteIndex, targets: SiteIndex, window: Window) -> PlanArray:
+    """Neighbour search by binary search over sorted keys, in stock array operations."""
+    ops = sources.ops
+    entries = ops.full((len(targets.keys), window.taps), -1, "int32")
+    for start in range(0, len(targets.keys), ops.chunk_rows):
+        chunk = slice(start, start + ops.chunk_rows)
+        # Ascending queries keep the binary searches in cache.
+        rows = chunk if targets.order is None else targets.order[chunk]
+        entries[rows] = _search_chunk(sources, ops.astype(targets.coords[rows], "int64"), window).T
+    return entries
+
+
+def _search_chunk(sources: SiteIndex, coords: PlanArray, window: Window) -> PlanArray:
+    ops, box = sources.ops, sources.box
+    terms, inside = [], []
+    for column, (kernel, stride, padding, dilation) in enumerate(window.axes(), start=1):
+        cells = coords[:, column] * stride - padding + ops.arange(kernel)[:, None] * dilation
+        inside.append(box.holds(column, cells))
+        terms.append((cells - box.lows[column]) * box.pitches[column])
+    sample_keys, sample_inside = coords[:, 0] * box.pitches[0], box.holds(0, coords[:, 0])
+
+    by_tap = ops.full((window.taps, len(coords)), -1, "int32")
+    size_x, size_y, size_z = window.kernel
+    for line, (x, y) in enumerate(itertools.product(range(size_x), range(size_y))):
+        line_keys = sample_keys + terms[0][x] + terms[1][y]
+        line_inside = sample_inside & inside[0][x] & inside[1][y]
+        for z in range(size_z):
+            keys = line_keys + terms[2][z]
+            # Undilated z taps are consecutive keys, so one search serves them all.
+            if z == 0 or window.dilation[2] > 1:
+                ranks = ops.searchsorted(sources.keys, keys)
+            found, rows = sources.match(ranks, keys)
+            by_tap[line * size_z + z] = ops.xp.where(found & line_inside & inside[2][z], rows, -1)
+            ranks = ranks + found
+    return by_tap

@@ -1,0 +1,110 @@
+"""How rows divide into samples."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.cache import Cache
+from .._core.checks import check_batch_size, checked_int
+from .._core.plan_ops import HOST, PlanArray, PlanOps
+
+
+class Samples:
+    """Each sample's row count and, for rows not grouped by sample, the order that groups them."""
+
+    def __init__(
+        self, lengths: Sequence[int], order: PlanArray | None = None, ops: PlanOps = HOST
+    ) -> None:
+        check_batch_size(len(lengths))
+        self.lengths = list(lengths)
+        self.offsets = [0, *itertools.accumulate(self.lengths)]
+        self.order = order
+        self.ops = ops
+        self.cache = Cache()
+
+    @classmethod
+    def from_batch_column(cls, ops: PlanOps, batch: PlanArray, batch_size: int) -> "Samples":
+        lengths = ops.bincount(batch, batch_size).tolist()
+        if bool((batch[1:] >= batch[:-1]).all()):
+            return cls(lengths, None, ops)
+        return cls(lengths, ops.sort(ops.astype(batch, "int64"), batch_size)[1], ops)
+
+    @classmethod
+    def from_layout(cls, layout: Sequence[Any], rows: int) -> "Samples":
+        lengths, end = [], 0
+        for part in layout:
+            if not isinstance(part, slice):
+                raise TypeError(
+                    f"layout must be a list of slices, got {part!r} in it. "
+                    "layout_from_seqlen makes one from lengths."
+                )
+            start = 0 if part.start is None else checked_int("A start in layout", part.start, 0)
+            stop = rows if part.stop is None else checked_int("A stop in layout", part.stop, 0)
+            if start != end or stop < start or part.step not in (None, 1):
+                raise ValueError(
+                    f"layout must cover the rows in order, but {part} follows row {end}. "
+                    "Make it with layout_from_seqlen."
+                )
+            lengths.append(stop - start)
+            end = stop
+        if end != rows:
+            raise ValueError(f"layout covers {end} rows, but feats has {rows}. They must agree.")
+        return cls(lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def require_grouped(self, purpose: str) -> None:
+        if self.order is not None:
+            raise ValueError(
+                f"{purpose} needs rows grouped by sample, but the batch column of coords is not "
+                "ascending. x[:] returns the same tensor with its rows grouped."
+            )
+
+    def rows_of(self, chosen: Sequence[int]) -> PlanArray:
+        """The rows of the chosen samples, one sample after another."""
+        offsets, picks = np.asarray(self.offsets), np.asarray(chosen, np.int64)
+        lengths = offsets[picks + 1] - offsets[picks]
+        shifts = offsets[picks] - (np.cumsum(lengths) - lengths)
+        rows = self.ops.adopt(np.arange(lengths.sum()) + np.repeat(shifts, lengths))
+        return rows if self.order is None else self.order[rows]
+
+
+def layout_from_lengths(lengths: Any) -> list[slice]:
+    lengths = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+    ends = itertools.accumulate(checked_int("Each length", length, 0) for length in lengths)
+    return [slice(start, stop) for start, stop in itertools.pairwise([0, *ends])]
+
+
+def sample_of_rows(lengths: Sequence[int]) -> np.ndarray:
+    """Each row's sample, for grouped rows."""
+    return np.repeat(np.arange(len(lengths), dtype=np.int64), np.asarray(lengths, np.int64))
+
+
+def chosen_samples(index: Any, batch_size: int) -> list[int]:
+    """The samples that `x[index]` selects."""
+    if isinstance(index, slice):
+        return list(range(batch_size)[index])
+    picks = np.asarray(index.tolist() if hasattr(index, "tolist") else index)
+    if (
+        isinstance(index, (tuple, bool))
+        or picks.ndim > 1
+        or (picks.size and picks.dtype.kind not in "biu")
+    ):
+        raise TypeError(
+            "Samples are selected by an int, a slice, a list of ints or a mask; "
+            f"got {index!r}. To select rows or channels, index x.feats."
+        )
+    if picks.dtype.kind == "b":
+        if picks.shape != (batch_size,):
+            raise ValueError(
+                f"A mask needs one entry per sample, shape ({batch_size},); got {picks.shape}."
+            )
+        return np.flatnonzero(picks).tolist()
+    chosen = picks.reshape(-1).tolist()
+    for sample in chosen:
+        if not -batch_size <= sample < batch_size:
+            raise IndexError(f"Sample {sample} is out of range for a batch of {batch_size}.")
+    return [sample % batch_size for sample in chosen]

@@ -1,0 +1,194 @@
+"""The output sites of layers that change them."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, ClassVar
+
+from .._core.checks import MAX_ROWS, Triple, check_row_count
+from .._core.plan_ops import PlanArray
+from .kernel_geometry import Window
+from .keys import Box, SiteIndex, check_int32_range
+
+# Candidates per input held at once, which bounds memory under large kernels.
+_CANDIDATES_PER_MERGE = 32
+
+# Along one axis, for every input: an output cell, and whether the input leads to it.
+_Candidates = list[tuple[PlanArray, PlanArray | bool]]
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    """How a layer makes its sorted output sites from its input's, axis by axis."""
+
+    window: Window
+    refines: ClassVar[bool] = False  # Whether the window reads the outputs from the inputs.
+
+    @property
+    def scaling(self) -> tuple[Fraction, ...]:
+        """An output voxel's size over an input voxel's."""
+        return tuple(Fraction(step) ** (-1 if self.refines else 1) for step in self.window.stride)
+
+    @abstractmethod
+    def extent(self, parent_extent: Triple) -> Triple:
+        """The extent that the output declares."""
+
+    @abstractmethod
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        """The least and greatest output of the inputs from `low` to `high`."""
+
+    @abstractmethod
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates: ...
+
+    def coords(self, parent: SiteIndex, extent: Triple | None) -> PlanArray:
+        ops = parent.ops
+        box = self._output_box(parent, extent)
+        if box is None:
+            return ops.full((0, 4), 0, "int32")
+        keys = self._keys(parent, box)
+        check_row_count("The layer's output", len(keys))
+        return box.coords(ops, keys)
+
+    def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
+        ops = parent.ops
+        dtype = "int32" if box.volume < 2**30 else "int64"  # Narrow keys sort twice as fast.
+        along_x, along_y, along_z = (self._key_terms(parent, box, n, dtype) for n in (1, 2, 3))
+        sample_keys = ops.astype(parent.coords[:, 0], dtype) * box.pitches[0]
+        pending: list[PlanArray] = []
+        for x, y in itertools.product(along_x, along_y):
+            # A third absent term could overflow.
+            line_keys = ops.xp.clip(sample_keys + x + y, -box.volume, box.volume)
+            for z in along_z:
+                if len(pending) > _CANDIDATES_PER_MERGE:
+                    pending = [ops.distinct_keys(ops.xp.concatenate(pending))]
+                pending.append(line_keys + z)
+        return ops.astype(ops.distinct_keys(ops.xp.concatenate(pending)), "int64")
+
+    def _key_terms(self, parent: SiteIndex, box: Box, column: int, dtype: str) -> list[PlanArray]:
+        """Each candidate's part in the key of every input. An absent one makes the key negative."""
+        ops, low, size = parent.ops, parent.box.lows[column], parent.box.sizes[column]
+        inputs = ops.astype(parent.coords[:, column], "int64")
+        # An axis usually has far fewer cells than there are sites.
+        is_tabulated = size < len(inputs)
+        terms = []
+        for cells, exists in self._candidates(
+            column - 1, ops.arange(size) + low if is_tabulated else inputs
+        ):
+            term = (cells - box.lows[column]) * box.pitches[column]
+            term = ops.xp.where(box.holds(column, cells) & exists, term, -box.volume)
+            terms.append(ops.astype(term, dtype))
+        return [ops.take(term, inputs - low) for term in terms] if is_tabulated else terms
+
+    def _output_box(self, parent: SiteIndex, extent: Triple | None) -> Box | None:
+        lows, highs = [], []
+        for axis in range(3):
+            first = parent.box.lows[axis + 1]
+            low, high = self._span(axis, first, first + parent.box.sizes[axis + 1] - 1)
+            if extent is not None:
+                low, high = max(low, 0), min(high, extent[axis] - 1)
+            if low > high or len(parent.keys) == 0:
+                return None
+            lows.append(low)
+            highs.append(high)
+        check_int32_range("Output coordinates", lows, highs, "Move the input nearer the origin.")
+        return Box.spanning(parent.box.sizes[0], lows, highs)
+
+
+@dataclass(frozen=True)
+class Covering(Rule):
+    """The rule of strided convolution: every output whose window holds an input."""
+
+    def extent(self, parent_extent: Triple) -> Triple:
+        return self.window.output_extent(parent_extent)
+
+    def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
+        keys = parent.ops.fused("covering_keys", box, parent.coords, self.window)
+        return super()._keys(parent, box) if keys is None else keys
+
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        return -((dilation * (kernel - 1) - low - padding) // stride), (high + padding) // stride
+
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        # The taps that solve `output * stride + tap * dilation = cell + padding` have a period.
+        common = math.gcd(stride, dilation)
+        period = stride // common
+        shifted = cells + padding
+        reduced = shifted // common
+        solvable = reduced * common == shifted
+        first_tap = (reduced - reduced // period * period) * pow(dilation // common, -1, period)
+        first_tap -= first_tap // period * period
+        taps = (first_tap + skipped for skipped in range(0, kernel, period))
+        return [((shifted - tap * dilation) // stride, solvable & (tap < kernel)) for tap in taps]
+
+
+@dataclass(frozen=True)
+class Flooring(Rule):
+    """MinkowskiEngine's rule: `floor(input / stride)`, whatever the kernel."""
+
+    def extent(self, parent_extent: Triple) -> Triple:
+        x, y, z = (-(-n // step) for n, step in zip(parent_extent, self.window.stride, strict=True))
+        return x, y, z
+
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        return low // self.window.stride[axis], high // self.window.stride[axis]
+
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
+        return [(cells // self.window.stride[axis], True)]
+
+
+@dataclass(frozen=True)
+class Downsampling(Flooring):
+    """The link that `SparseUpsample` follows."""
+
+
+@dataclass(frozen=True)
+class Folding(Flooring):
+    """The link that `SparseChannel2Spatial` follows."""
+
+
+@dataclass(frozen=True)
+class Spreading(Rule):
+    """The rule of transposed convolution: every cell in the window of an input."""
+
+    refines: ClassVar[bool] = True
+
+    def extent(self, parent_extent: Triple) -> Triple:
+        x, y, z = (
+            max(0, (size - 1) * s - 2 * p + d * (k - 1) + 1) if size else 0
+            for size, (k, s, p, d) in zip(parent_extent, self.window.axes(), strict=True)
+        )
+        return x, y, z
+
+    def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
+        # Taps that differ modulo the stride never meet, so too many rows show before any is made.
+        apart = [min(k, s // math.gcd(s, d)) for k, s, _, d in self.window.axes()]
+        if len(parent.keys) * math.prod(apart) > MAX_ROWS:
+            rows: Any = 1
+            for axis, taps in enumerate(apart):
+                inputs = parent.ops.astype(parent.coords[:, axis + 1], "int64")
+                outputs = self._candidates(axis, inputs)[:taps]
+                rows = rows * sum(box.holds(axis + 1, cells) for cells, _ in outputs)
+            check_row_count("The layer's output", int(rows.sum()))
+        return super()._keys(parent, box)
+
+    def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        return low * stride - padding, high * stride - padding + dilation * (kernel - 1)
+
+    def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
+        kernel, stride, padding, dilation = self.window.axes()[axis]
+        return [(cells * stride - padding + tap * dilation, True) for tap in range(kernel)]
+
+
+# By the name that stored tensors carry, so a name never changes.
+RULES: dict[str, type[Rule]] = {
+    "covering": Covering,
+    "flooring": Flooring,
+    "downsampling": Downsampling,
+    "folding": Folding,
+    "spreading": Spreading,
+}

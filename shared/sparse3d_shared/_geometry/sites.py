@@ -1,0 +1,226 @@
+"""Site sets: immutable coordinates with everything derived from them."""
+
+import copy
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.cache import Cache
+from .._core.checks import Triple, check_batch_size
+from .._core.plan_ops import PlanArray, PlanOps
+from .kernel_geometry import Window
+from .keys import Box, SiteIndex
+from .neighbours import NeighbourMap, NeighbourTable, Search
+from .samples import Samples
+from .site_rules import Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """How a site set was made from another."""
+
+    parent: "SiteSet"
+    rule: Rule
+    indice_key: Hashable = None
+
+
+class SiteSet:
+    """Coordinates, a batch size, an optional declared extent, and their caches.
+
+    A set holds its parent strongly and its children weakly, and no cached value refers to a set,
+    so reference counting alone frees it.
+
+    Args:
+        coords: (N, 4) contiguous int32, which nobody may edit afterwards.
+        batch_size: The declared batch size. If None: the largest batch index + 1, and at least
+            `min_batch_size`.
+    """
+
+    def __init__(
+        self,
+        ops: PlanOps,
+        coords: PlanArray,
+        batch_size: int | None = None,
+        extent: Triple | None = None,
+        link: Link | None = None,
+        min_batch_size: int = 0,
+    ) -> None:
+        self.ops = ops
+        self.coords = coords
+        self.extent = extent
+        self.link = link
+        self.cache = Cache()
+        self.user_entries: dict[Hashable, dict[Any, Any]] = {}  # By scale.
+        self._batch_size = batch_size
+        self._min_batch_size = min_batch_size
+        self._children: weakref.WeakValueDictionary[Hashable, SiteSet]
+        self._children = weakref.WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self.coords)
+
+    @property
+    def batch_size(self) -> int:
+        if self._batch_size is None:
+            self._batch_size = max(self.bounds()[1][0] + 1, self._min_batch_size)
+        return self._batch_size
+
+    def bounds(self) -> tuple[list[int], list[int]]:
+        """Each column's least and greatest value, once they are found valid."""
+        if len(self) == 0:
+            return [0] * 4, [-1] * 4
+        lows, highs = self.cache.get_or_build("bounds", lambda: self.ops.column_bounds(self.coords))
+        check_batch_indices(lows[0], highs[0], self._batch_size)
+        if self.extent is not None:
+            for column, size in enumerate(self.extent, start=1):
+                if lows[column] < 0 or highs[column] >= size:
+                    cells = self.coords[:, column]
+                    row = int(self.ops.nonzero((cells < 0) | (cells >= size))[0])
+                    raise ValueError(
+                        f"coords row {row}, {tuple(self.coords[row].tolist())}, lies outside the "
+                        f"declared spatial_shape {self.extent}. Declare a larger one, or none."
+                    )
+        return lows, highs
+
+    @property
+    def spatial_shape(self) -> Triple:
+        x, y, z = self.extent or (max(high + 1, 0) for high in self.bounds()[1][1:])
+        return x, y, z
+
+    @property
+    def index(self) -> SiteIndex:
+        lows, highs = self.bounds()
+
+        def build() -> SiteIndex:
+            box = Box.spanning(self.batch_size, lows[1:], highs[1:])
+            return SiteIndex.build(self.ops, self.coords, box)
+
+        return self.cache.get_or_build("index", build)
+
+    @property
+    def samples(self) -> Samples:
+        self.bounds()
+        return self.cache.get_or_build(
+            "samples",
+            lambda: Samples.from_batch_column(self.ops, self.coords[:, 0], self.batch_size),
+        )
+
+    def submanifold_map(self, window: Window, search: Search) -> NeighbourMap:
+        index = self.index
+        return self.cache.get_or_build(
+            window, lambda: NeighbourMap(NeighbourTable.between(index, index, window, search))
+        )
+
+    def child(self, rule: Rule, indice_key: Hashable = None) -> "SiteSet":
+        """The set that `rule` makes from this one."""
+        child = self._children.get(rule)
+        if child is None:
+            extent = None if self.extent is None else rule.extent(self.extent)
+            coords = self.cache.get_or_build(
+                ("child coords", rule, self.extent), lambda: rule.coords(self.index, extent)
+            )
+            link = Link(self, rule, indice_key)
+            child = SiteSet(self.ops, coords, self.batch_size, extent, link)
+            # Its maps outlive it, for the next pass over these sites.
+            child.cache = self.cache.get_or_build(("child cache", rule, self.extent), Cache)
+            self._children[rule] = child
+        if child.link is not None and child.link.indice_key != indice_key:
+            return child.variant(child.extent, Link(self, rule, indice_key))
+        return child
+
+    def child_map(self, rule: Rule, child: "SiteSet", search: Search) -> NeighbourMap:
+        """The map from this set to `child`, which `rule` made from it."""
+        return self.cache.get_or_build(
+            ("child map", rule, self.extent),
+            lambda: self._map_to(child, rule.window, rule.refines, search),
+        )
+
+    def map_onto(
+        self, other: "SiteSet", window: Window, refines: bool, search: Search
+    ) -> NeighbourMap:
+        """The map from this set to any other. With `refines`, the window reads the other."""
+        return self.cache_with(other).get_or_build(
+            (window, refines), lambda: self._map_to(other, window, refines, search)
+        )
+
+    def _map_to(
+        self, other: "SiteSet", window: Window, refines: bool, search: Search
+    ) -> NeighbourMap:
+        sources, targets = (other, self) if refines else (self, other)
+        table = NeighbourTable.between(sources.index, targets.index, window, search)
+        return NeighbourMap(table, backwards=refines)
+
+    def cache_with(self, *others: "SiteSet") -> Cache:
+        """A cache for what depends on other sets too, which goes when any of them does."""
+        cache = self.cache
+        for other in others:
+            by_index: weakref.WeakKeyDictionary[SiteIndex, Cache]
+            by_index = cache.get_or_build("with other sites", weakref.WeakKeyDictionary)
+            cache = by_index.setdefault(other.index, Cache())
+        return cache
+
+    def variant(self, extent: Triple | None, link: Link | None) -> "SiteSet":
+        """The same sites and caches under another extent or link."""
+        variant = copy.copy(self)
+        variant.extent, variant.link = extent, link
+        variant._children = weakref.WeakValueDictionary()
+        return variant
+
+    def moved(self, ops: PlanOps) -> "SiteSet":
+        """This set and its ancestors where `ops` plans. Maps are rebuilt there when needed."""
+        if ops == self.ops:
+            return self
+        link = self.link and Link(self.link.parent.moved(ops), self.link.rule, self.link.indice_key)
+        moved = SiteSet(
+            ops, ops.adopt(self.coords), self._batch_size, self.extent, link, self._min_batch_size
+        )
+        moved.user_entries = {scale: dict(entries) for scale, entries in self.user_entries.items()}
+        return moved
+
+    def same_sites(self, other: "SiteSet") -> bool:
+        """Whether both hold the same rows in the same order, in batches of one size."""
+        return self.cache is other.cache or (
+            self.batch_size == other.batch_size
+            and (self.coords is other.coords or self.ops.equal(self.coords, other.coords))
+        )
+
+    def merged(self, other: "SiteSet") -> "SiteSet":
+        """A set with the maps, extent and link of either of two equal sets, this one's first."""
+        for key, value in list(other.cache.items()):
+            # This set may derive from the other, whose cache then holds ours: a cycle.
+            if key not in self.cache and not _holds(value, self.cache):
+                # The other's index is what `cache_with` waits on, and that cache may hold ours.
+                self.cache.setdefault(key, copy.copy(value) if key == "index" else value)
+        extent, link = self.extent or other.extent, self.link or other.link
+        return self if extent == self.extent and link is self.link else self.variant(extent, link)
+
+
+def largest_extent(all_sites: Sequence[SiteSet]) -> Triple | None:
+    """The extent that holds every set's, if they all declare one."""
+    extents = [sites.extent for sites in all_sites if sites.extent is not None]
+    if len(extents) < len(all_sites):
+        return None
+    x, y, z = map(max, zip(*extents, strict=True))
+    return x, y, z
+
+
+def _holds(entry: Any, cache: Cache) -> bool:
+    """Whether `entry` is `cache`, or has it nested at any depth."""
+    if isinstance(entry, (Cache, weakref.WeakKeyDictionary)):
+        return entry is cache or _holds(tuple(entry.values()), cache)
+    return isinstance(entry, tuple) and any(_holds(item, cache) for item in entry)
+
+
+def check_batch_indices(low: int, high: int, batch_size: int | None) -> None:
+    if low < 0:
+        raise ValueError(
+            f"Batch indices must not be negative, got {low}. "
+            "The columns of coords are (batch, x, y, z)."
+        )
+    check_batch_size(high + 1)
+    if batch_size is not None and high >= batch_size:
+        raise ValueError(
+            f"Batch index {high} does not fit the declared batch size {batch_size}. "
+            "Declare a larger one, or none."
+        )

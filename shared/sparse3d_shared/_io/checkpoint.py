@@ -1,0 +1,178 @@
+"""The safetensors files that both frameworks read and write.
+
+Our entries in a file's metadata start with "sparse3d."; all others are the user's. A tensor's file
+also holds its pickling state as JSON, with each array replaced by {"array": its name}.
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from .._core.checks import type_name
+from .._tensors.varlen import VarLenBase
+from .model_state import ModelState, listed
+
+FilePath = str | os.PathLike[str]
+Metadata = Mapping[str, str] | None
+
+FILE_FORMAT = "1"
+_PREFIX = "sparse3d."
+_VERSION, _KIND, _STRUCTURE = (_PREFIX + name for name in ("format", "kind", "structure"))
+_WEIGHTS, _SPARSE, _VARLEN = "weights", "sparse tensor", "varlen tensor"
+
+
+class Files:
+    """Saving and loading. Each front end adds its framework's own reader and writer."""
+
+    def __init__(self, sparse: type[VarLenBase], varlen: type[VarLenBase]) -> None:
+        self._classes = {_SPARSE: sparse, _VARLEN: varlen}
+        self._framework = sparse._framework
+
+    def write(self, path: Path, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
+        raise NotImplementedError
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """Arrays that no longer depend on the file."""
+        raise NotImplementedError
+
+    def save_weights(self, model: ModelState, path: FilePath, metadata: Metadata) -> None:
+        self._save(path, model.arrays, {_KIND: _WEIGHTS} | _checked_metadata(metadata))
+
+    def load_weights(self, model: ModelState, path: FilePath) -> None:
+        _, stored = self._load(path, [_WEIGHTS])
+        faults = [f"{key}: not in the file" for key in model.arrays if key not in stored]
+        for key, array in stored.items():
+            if fault := model.misfit(key, array.shape, self._framework.is_floating(array)):
+                faults.append(f"{key}: {fault}")
+        if faults:
+            raise ValueError(
+                f"{path} does not match the model, which is unchanged. Build the model with the "
+                f"arguments that it had when saved.{listed(faults, limit=20)}"
+            )
+        model.assign(stored)
+
+    def save_tensor(self, x: Any, path: FilePath, metadata: Metadata) -> None:
+        self._classes[_VARLEN]._check_instance("x", x)
+        arrays: dict[str, Any] = {}
+        structure = json.dumps(self._without_arrays(x.__getstate__(), "", arrays))
+        kind = _SPARSE if isinstance(x, self._classes[_SPARSE]) else _VARLEN
+        self._save(path, arrays, {_KIND: kind, _STRUCTURE: structure} | _checked_metadata(metadata))
+
+    def load_tensor(self, path: FilePath) -> Any:
+        header, arrays = self._load(path, list(self._classes))
+        x = object.__new__(self._classes[header[_KIND]])
+        try:
+            x.__setstate__(_with_arrays(json.loads(header[_STRUCTURE]), arrays))
+            x._samples  # noqa: B018 - Checks the rows against the features, batch and extent.
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} does not hold a valid tensor: {error!r}") from error
+        return x
+
+    def _without_arrays(self, value: Any, name: str, arrays: dict[str, Any]) -> Any:
+        if isinstance(value, self._framework.array_type):
+            arrays[name] = value
+            return {"array": name}
+        if isinstance(value, dict):
+            return {
+                # A user's cache may hold any object, which only pickle could store.
+                key: []
+                if key == "user_entries"
+                else self._without_arrays(item, f"{name}.{key}".lstrip("."), arrays)
+                for key, item in value.items()
+            }
+        if isinstance(value, (list, tuple)):
+            return [self._without_arrays(v, f"{name}.{i}", arrays) for i, v in enumerate(value)]
+        if value is None or isinstance(value, (str, int, float)):
+            return value
+        raise TypeError(
+            f"{name} must be a string, a number or a tuple of them to be saved, got "
+            f"{type_name(value)}. x.clear_spatial_cache() drops the link that holds it."
+        )
+
+    def _save(self, path: FilePath, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
+        target = _checked_path(path).resolve()
+        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"The folder of {path} does not exist. Create it first.")
+        try:
+            draft.touch()
+            # safetensors may make a file that only its owner can read.
+            mode = (target if target.is_file() else draft).stat().st_mode
+            self.write(draft, arrays, {_VERSION: FILE_FORMAT} | metadata)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.chmod(mode)
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _load(self, path: FilePath, kinds: list[str]) -> tuple[dict[str, str], dict[str, Any]]:
+        header = _read_header(path)
+        if header.get(_KIND) not in kinds:
+            raise ValueError(
+                f"{path} holds {header.get(_KIND)!r}, not {kinds[0]!r}. Open a model's file with "
+                "load_weights and a tensor's with load_tensor."
+            )
+        return header, self.read(Path(path))
+
+
+def read_user_metadata(path: FilePath) -> dict[str, str]:
+    return {key: text for key, text in _read_header(path).items() if not key.startswith(_PREFIX)}
+
+
+def _read_header(path: FilePath) -> dict[str, str]:
+    _checked_path(path).open("rb").close()  # For the usual errors, which name the file.
+    try:
+        with safe_open(os.fspath(path), "np") as file:
+            header = file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated, damaged or not a safetensors file ({error}). "
+            "Copy or save it again."
+        ) from error
+    if _VERSION not in header:
+        raise ValueError(
+            f"{path} has no sparse3d format version. For another library's weights, read it with "
+            "safetensors and see load_foreign_weights."
+        )
+    if header[_VERSION] != FILE_FORMAT:
+        raise ValueError(
+            f"{path} is in format {header[_VERSION]}, and this version reads format "
+            f"{FILE_FORMAT}. Upgrade sparse3d-conv."
+        )
+    return header
+
+
+def _with_arrays(value: Any, arrays: dict[str, Any]) -> Any:
+    if isinstance(value, list):
+        return tuple(_with_arrays(item, arrays) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"array"}:
+        return arrays[value["array"]]
+    return {key: _with_arrays(item, arrays) for key, item in value.items()}
+
+
+def _checked_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path must be a string or a Path, got {type_name(path)}.")
+    return Path(path)
+
+
+def _checked_metadata(metadata: Metadata) -> dict[str, str]:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a dict of strings, got {type_name(metadata)}.")
+    for key, text in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(text, str)):
+            raise TypeError(
+                f"metadata must map strings to strings, got {key!r}: {text!r}. "
+                "Encode other values with json.dumps."
+            )
+        if key.startswith(_PREFIX):
+            raise ValueError(f"metadata keys must not start with {_PREFIX!r}, got {key!r}.")
+    return dict(metadata or {})

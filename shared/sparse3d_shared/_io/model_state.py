@@ -1,0 +1,44 @@
+"""A model of either framework, as named arrays that can be checked and then replaced."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._core.framework import Array, Framework
+
+
+class ModelState:
+    """Each front end subclasses it around its own modules.
+
+    Attributes:
+        arrays: Parameters and statistics, by their dotted paths.
+        layers: Modules, by their dotted paths; the model's own is "".
+    """
+
+    framework: Framework
+    arrays: dict[str, Array]
+    layers: dict[str, Any]
+
+    def assign(self, arrays: Mapping[str, Array]) -> None:
+        """Copy in arrays that fit, cast to the dtypes and devices that the model has."""
+        raise NotImplementedError
+
+    def misfit(self, key: str, shape: Sequence[int], is_floating: bool) -> str | None:
+        """Why such an array cannot go under `key`, if it cannot."""
+        if key not in self.arrays:
+            return "not in the model"
+        own = self.arrays[key]
+        if tuple(shape) != tuple(own.shape):
+            return f"has shape {tuple(shape)}, but the model's has {tuple(own.shape)}"
+        if is_floating != self.framework.is_floating(own):
+            return (
+                f"holds {'floats' if is_floating else 'integers'}, but the model's is {own.dtype}"
+            )
+        return None
+
+
+def listed(lines: Sequence[str], limit: int | None = None) -> str:
+    """Indented lines to end a message."""
+    shown = list(lines[:limit])
+    if len(shown) < len(lines):
+        shown.append(f"... and {len(lines) - len(shown)} more")
+    return "".join(f"\n  {line}" for line in shown)

@@ -1,0 +1,240 @@
+"""The transformer blocks. A front end mixes each with its module class and gives it a kit."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from .._core.checks import Size, checked_int
+from .._core.framework import Array
+from .._tensors.varlen import VarLenBase, feats_of, like
+from .parts import Kit
+
+_NORM_EPS = 1e-6
+_ROPE_FREQ = (1.0, 10000.0)
+
+
+class FeedForwardBase:
+    """Linear, tanh GELU and linear on each row, as `mlp.0`, `mlp.1` and `mlp.2`.
+
+    Args:
+        channels: The width of the input and output.
+        mlp_ratio: The hidden width over `channels`.
+    """
+
+    _kit: ClassVar[Kit]
+
+    def __init__(self, channels: int, mlp_ratio: float = 4.0) -> None:
+        super().__init__()
+        hidden = int(checked_int("channels", channels) * mlp_ratio)
+        self.mlp = self._kit.feed_forward(channels, checked_int("channels * mlp_ratio", hidden))
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.mlp:
+            x = layer(x)
+        return x
+
+
+class BlockStages:
+    """Pre-norm residual stages: self-attention, cross-attention if there is a context, an MLP."""
+
+    _kit: ClassVar[Kit]
+    _attention_class: ClassVar[type]
+    _feed_forward_class: ClassVar[type]
+    _is_cross: ClassVar[bool] = False
+    _is_modulated: ClassVar[bool] = False
+
+    def _build(self, settings: dict[str, Any]) -> None:
+        """Make the children from the constructor's arguments, by name."""
+        super().__init__()
+        kit, channels = self._kit, settings["channels"]
+        self.channels, self.use_checkpoint = channels, settings["use_checkpoint"]
+        affine = settings.get("ln_affine", False)
+        self.norm1 = kit.layer_norm(channels, affine, _NORM_EPS)
+        self.norm2 = kit.layer_norm(
+            channels, affine or (self._is_cross and self._is_modulated), _NORM_EPS
+        )
+        if self._is_cross:
+            self.norm3 = kit.layer_norm(channels, affine, _NORM_EPS)
+
+        common = {name: settings[name] for name in ("channels", "num_heads", "qkv_bias")}
+        own = ("attn_mode", "window_size", "shift_window", "use_rope", "rope_freq", "qk_rms_norm")
+        attention = self._attention_class(
+            **common, **{n: settings[n] for n in own if n in settings}
+        )
+        if self._is_cross:
+            self.self_attn = attention
+            self.cross_attn = self._attention_class(
+                **common,
+                ctx_channels=settings["ctx_channels"],
+                type="cross",
+                qk_rms_norm=settings["qk_rms_norm_cross"],
+            )
+        else:
+            self.attn = attention
+        self.mlp = self._feed_forward_class(channels, settings["mlp_ratio"])
+        if self._is_modulated:
+            self.share_mod = settings["share_mod"]
+            if self.share_mod:
+                self.modulation = kit.parameter((6 * channels,), 0, channels**-0.5)
+            else:
+                self.adaLN_modulation = kit.modulation(channels, 6 * channels)
+
+    def _run(self, x: Any, **others: Any) -> Any:
+        VarLenBase._check_instance("x", x)
+        if not self.use_checkpoint:
+            return self._stages(x, **others)
+
+        def on_arrays(feats: Array, *arrays: Array) -> Array:
+            rebuilt = {n: like(others[n], array) for n, array in zip(others, arrays, strict=True)}
+            return self._stages(x.replace(feats), **rebuilt).feats
+
+        return x.replace(
+            self._kit.checkpoint(self, on_arrays, x.feats, *map(feats_of, others.values()))
+        )
+
+    def _stages(self, x: Any, mod: Array = None, context: Any = None) -> Any:
+        factors = self._factors(x, mod) if self._is_modulated else []
+        if not self._is_cross:
+            x = _residual(x, self.norm1, self.attn, factors[:3])
+            return _residual(x, self.norm2, self.mlp, factors[3:])
+        x = _residual(x, self.norm1, self.self_attn, factors[:3])
+        x = x + self.cross_attn(self.norm2(x), context)
+        return _residual(x, self.norm3, self.mlp, factors[3:])
+
+    def _factors(self, x: Any, mod: Array) -> list[Array]:
+        """The (B, C) shift, scale and gate of self-attention, then those of the MLP."""
+        framework, width = self._kit.framework, self.channels * (6 if self.share_mod else 1)
+        framework.check_array("mod", mod)
+        if tuple(mod.shape) not in ((len(x), width), (1, width)):
+            raise ValueError(f"mod must have shape ({len(x)}, {width}), got {tuple(mod.shape)}.")
+        if self.share_mod:
+            mod = framework.astype(self.modulation + mod, mod.dtype)
+        else:
+            for layer in self.adaLN_modulation:
+                mod = layer(mod)
+        return list(framework.xp.moveaxis(mod.reshape((mod.shape[0], 6, self.channels)), 1, 0))
+
+
+def _residual(x: Any, norm: Any, stage: Any, factors: list[Array]) -> Any:
+    if not factors:
+        return x + stage(norm(x))
+    shift, scale, gate = factors
+    return x + stage(norm(x) * (1 + scale) + shift) * gate
+
+
+class BlockBase(BlockStages):
+    """Self-attention (`norm1`, `attn`), then an MLP (`norm2`, `mlp`), each pre-norm and residual.
+
+    The attention arguments are those of `SparseMultiHeadAttention`. `use_checkpoint` recomputes
+    the block in the backward pass, and `ln_affine` gives the norms parameters.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        num_heads: int,
+        mlp_ratio: float = 4.0,
+        attn_mode: str = "full",
+        window_size: Size | None = None,
+        shift_window: Size | None = None,
+        use_checkpoint: bool = False,
+        use_rope: bool = False,
+        rope_freq: Sequence[float] = _ROPE_FREQ,
+        qk_rms_norm: bool = False,
+        qkv_bias: bool = True,
+        ln_affine: bool = False,
+    ) -> None:
+        self._build(locals())
+
+    def forward(self, x: Any) -> Any:
+        return self._run(x)
+
+
+class CrossBlockBase(BlockStages):
+    """`SparseTransformerBlock` with cross-attention to a context between its two stages.
+
+    The stages are `norm1` and `self_attn`, `norm2` and `cross_attn`, `norm3` and `mlp`.
+    """
+
+    _is_cross = True
+
+    def __init__(
+        self,
+        channels: int,
+        ctx_channels: int,
+        num_heads: int,
+        mlp_ratio: float = 4.0,
+        attn_mode: str = "full",
+        window_size: Size | None = None,
+        shift_window: Size | None = None,
+        use_checkpoint: bool = False,
+        use_rope: bool = False,
+        qk_rms_norm: bool = False,
+        qk_rms_norm_cross: bool = False,
+        qkv_bias: bool = True,
+        ln_affine: bool = False,
+    ) -> None:
+        self._build(locals())
+
+    def forward(self, x: Any, context: Any) -> Any:
+        return self._run(x, context=context)
+
+
+class ModulatedBlockBase(BlockStages):
+    """`SparseTransformerBlock` with stages `x += gate * stage(norm(x) * (1 + scale) + shift)`.
+
+    The six (B, C) factors are `adaLN_modulation(mod)` for a (B, C) `mod`. With `share_mod`, `mod`
+    is (B, 6C) and they are its sum with the parameter `modulation`.
+    """
+
+    _is_modulated = True
+
+    def __init__(
+        self,
+        channels: int,
+        num_heads: int,
+        mlp_ratio: float = 4.0,
+        attn_mode: str = "full",
+        window_size: Size | None = None,
+        shift_window: Size | None = None,
+        use_checkpoint: bool = False,
+        use_rope: bool = False,
+        rope_freq: Sequence[float] = _ROPE_FREQ,
+        qk_rms_norm: bool = False,
+        qkv_bias: bool = True,
+        share_mod: bool = False,
+    ) -> None:
+        self._build(locals())
+
+    def forward(self, x: Any, mod: Array) -> Any:
+        return self._run(x, mod=mod)
+
+
+class ModulatedCrossBlockBase(BlockStages):
+    """`SparseTransformerCrossBlock`, modulated as `ModulatedSparseTransformerBlock` is.
+
+    Cross-attention is not modulated, and only its norm, `norm2`, has parameters.
+    """
+
+    _is_cross = _is_modulated = True
+
+    def __init__(
+        self,
+        channels: int,
+        ctx_channels: int,
+        num_heads: int,
+        mlp_ratio: float = 4.0,
+        attn_mode: str = "full",
+        window_size: Size | None = None,
+        shift_window: Size | None = None,
+        use_checkpoint: bool = False,
+        use_rope: bool = False,
+        rope_freq: Sequence[float] = _ROPE_FREQ,
+        qk_rms_norm: bool = False,
+        qk_rms_norm_cross: bool = False,
+        qkv_bias: bool = True,
+        share_mod: bool = False,
+    ) -> None:
+        self._build(locals())
+
+    def forward(self, x: Any, mod: Array, context: Any) -> Any:
+        return self._run(x, mod=mod, context=context)

@@ -1,0 +1,101 @@
+"""The U-Net. A front end mixes it with its module class and gives it its layers."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from .._core.checks import checked_int
+
+
+@dataclass(frozen=True)
+class UNetParts:
+    """A front end's classes. `group` makes a module of named children, `chain` one of a list."""
+
+    conv: Callable[..., Any]
+    inverse: Callable[..., Any]
+    norm: Callable[..., Any]
+    relu: Callable[..., Any]
+    group: Callable[[], Any]
+    chain: Callable[[list[Any]], Any]
+
+
+class UNetBase:
+    """A residual U-Net with batch norm, whose output lies on its input's sites.
+
+    A stem leads to the first width. Each further level is entered by a kernel-2, stride-2
+    convolution and left by its inverse, whose result is joined to the features from the way down.
+    A last 1x1x1 convolution, `head`, gives raw scores. No border voxel is dropped.
+
+    Args:
+        in_channels: C_in.
+        out_channels: C_out.
+        widths: The channels of each level, finest first. Their number is the depth.
+        blocks: Residual blocks of two 3x3x3 convolutions, per level and direction.
+        stem_kernel_size: The first convolution's: an int or three.
+    """
+
+    _parts: ClassVar[UNetParts]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        widths: Sequence[int] = (32, 64, 128, 256),
+        blocks: int = 1,
+        stem_kernel_size: int | Sequence[int] = 3,
+    ) -> None:
+        super().__init__()
+        if not hasattr(widths, "__len__") or len(widths) == 0:
+            raise ValueError(f"widths must list the channels of each level, got {widths!r}.")
+        widths = [checked_int("Each of widths", width) for width in widths]
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.widths, self.blocks = tuple(widths), checked_int("blocks", blocks)
+        parts, steps = self._parts, list(itertools.pairwise(widths))
+        self.stem = self._normed(parts.conv, in_channels, widths[0], stem_kernel_size)
+        self.encoders = parts.chain([self._stage(width, width) for width in widths])
+        self.downs = parts.chain([self._normed(parts.conv, a, b, 2, 2) for a, b in steps])
+        self.ups = parts.chain([self._normed(parts.inverse, b, a, 2, 2) for a, b in steps])
+        self.decoders = parts.chain([self._stage(2 * width, width) for width in widths[:-1]])
+        self.head = parts.conv(widths[0], out_channels, 1)
+        self.relu = parts.relu(inplace=True)
+
+    def forward(self, x: Any) -> Any:
+        x, skips = self._run_stage(self.encoders[0], self.relu(_run(self.stem, x))), []
+        for level, down in enumerate(self.downs, start=1):
+            skips.append(x)
+            x = self._run_stage(self.encoders[level], self.relu(_run(down, x)))
+        for level in reversed(range(len(skips))):
+            joined = type(x)._cat([skips.pop(), self.relu(_run(self.ups[level], x))], 1)
+            x = self._run_stage(self.decoders[level], joined)
+        return self.head(x)
+
+    def _normed(self, conv: Any, inputs: int, outputs: int, kernel: Any, stride: int = 1) -> Any:
+        unit = self._parts.group()
+        # At kernel 2 and stride 2 the rules differ only in that this one keeps an odd border.
+        site_rule = "covering" if stride == 1 else "minkowski"
+        unit.conv = conv(inputs, outputs, kernel, stride, bias=False, site_rule=site_rule)
+        unit.norm = self._parts.norm(outputs)
+        return unit
+
+    def _stage(self, inputs: int, outputs: int) -> Any:
+        parts, blocks = self._parts, []
+        for width in [inputs] + [outputs] * (self.blocks - 1):
+            block = parts.group()
+            block.first = self._normed(parts.conv, width, outputs, 3)
+            block.second = self._normed(parts.conv, outputs, outputs, 3)
+            block.shortcut = (
+                None if width == outputs else self._normed(parts.conv, width, outputs, 1)
+            )
+            blocks.append(block)
+        return parts.chain(blocks)
+
+    def _run_stage(self, blocks: Iterable[Any], x: Any) -> Any:
+        for block in blocks:
+            change = _run(block.second, self.relu(_run(block.first, x)))
+            x = self.relu(change + (x if block.shortcut is None else _run(block.shortcut, x)))
+        return x
+
+
+def _run(unit: Any, x: Any) -> Any:
+    return unit.norm(unit.conv(x))

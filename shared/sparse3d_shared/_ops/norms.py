@@ -1,0 +1,53 @@
+"""Group norm's arithmetic, and the checks of the norms' arguments."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from .._core.checks import checked_int
+from .._core.framework import Array
+from .._core.tracing import untraced
+from .._tensors.sample_math import reduce_feats, spread_over_rows
+from .._tensors.varlen import VarLenBase
+
+
+def check_groups(num_groups: int, num_channels: int) -> None:
+    if checked_int("num_channels", num_channels) % checked_int("num_groups", num_groups):
+        raise ValueError(f"num_groups must divide num_channels = {num_channels}, got {num_groups}.")
+
+
+@untraced
+def group_normalise(
+    x: VarLenBase, groups: int, channels: int, weight: Array | None, bias: Array | None, eps: float
+) -> Array:
+    """The features normalised per sample and group, in float32 at least."""
+    x._check_channels(1, channels)
+    x._framework.check_floating("This layer", x.feats)
+    if weight is not None:
+        x._framework.check_same_device("weight", weight, "feats", x.feats)
+    framework, samples, shape = x._framework, x._samples, tuple(x.feats.shape)
+    values = framework.widened(x.feats).reshape((shape[0], groups, math.prod(shape[1:]) // groups))
+
+    def means(values: Array) -> Array:
+        return reduce_feats(framework, values, lambda: samples, "mean", 2, True)
+
+    centred = values - spread_over_rows(framework, means(values), samples)
+    scale = framework.xp.rsqrt(means(centred * centred) + eps)
+    out = (centred * spread_over_rows(framework, scale, samples)).reshape(shape)
+    per_channel = (channels, *(1,) * (len(shape) - 2))
+    out = out if weight is None else out * weight.reshape(per_channel)
+    return out if bias is None else out + bias.reshape(per_channel)
+
+
+def checked_row_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = normalized_shape if isinstance(normalized_shape, Iterable) else [normalized_shape]
+    return tuple(checked_int("normalized_shape", size) for size in sizes)
+
+
+def check_row_shape(x: VarLenBase, normalized_shape: Sequence[int]) -> None:
+    x._framework.check_floating("This layer", x.feats)
+    shape, count = tuple(x.feats.shape), len(normalized_shape)
+    if len(shape) <= count or shape[-count:] != tuple(normalized_shape):
+        raise ValueError(
+            f"Each row of feats must end in normalized_shape {tuple(normalized_shape)}, "
+            f"got feats of shape {shape}."
+        )

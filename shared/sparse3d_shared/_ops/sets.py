@@ -1,0 +1,132 @@
+"""Operations that choose, join, find or reorder sites."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from .._backends.row_reduce import Fold
+from .._core.cache import Cache
+from .._core.checks import Triple
+from .._core.framework import Array
+from .._core.plan_ops import PlanArray
+from .._core.tracing import untraced
+from .._geometry.row_maps import RowMap
+from .._geometry.sites import SiteSet, largest_extent
+from .._tensors.coordinates import check_coords, int32_coords
+from .._tensors.sparse import Self, SparseBase
+from .._tensors.storage import store_scale
+from .merging import Merge
+
+
+@untraced
+def prune(fold: Fold, x: Self, mask: Any) -> Self:
+    sites = x._sites
+    sites.bounds()
+    kept = sites.ops.nonzero(row_mask(x, "mask", mask, 1).reshape(-1))
+    feats = fold("sum", RowMap.picking(sites.ops, kept, len(sites)), x.feats)
+    return x._on(feats, SiteSet(sites.ops, sites.coords[kept], sites.batch_size, sites.extent))
+
+
+@untraced
+def sort(fold: Fold, x: Self) -> Self:
+    sites = x._sites
+    order = sites.index.order
+    if order is None:
+        return x._with_feats(x.feats)
+    coords, rows, cache = sites.cache.get_or_build(
+        "sorted",
+        lambda: (sites.coords[order], RowMap.picking(sites.ops, order, len(sites)), Cache()),
+    )
+    return x._on(fold("sum", rows, x.feats), _derived(sites, coords, sites.extent, cache))
+
+
+@untraced
+def lookup(x: SparseBase, coords: Array) -> Array:
+    framework = x._framework
+    check_coords(framework, coords)
+    framework.check_same_device("coords", coords, "x", x.feats)
+    sites = x._sites
+    queries = sites.ops.adopt(framework.to_plan(int32_coords(framework, coords)))
+    return framework.from_plan(sites.index.lookup(queries), x.feats)
+
+
+def checked_list(kind: type[Self], inputs: Sequence[Self]) -> list[Self]:
+    if isinstance(inputs, kind):  # Iterating over it would give its samples.
+        raise TypeError("inputs must be a list of tensors, got one tensor. Put it in a list.")
+    inputs = list(inputs)
+    for x in inputs:
+        kind._check_instance("Each input", x)
+    return inputs
+
+
+@untraced
+def union(fold: Fold, inputs: Sequence[Self]) -> list[Self]:
+    sites, placements = _plan_union(inputs)
+    return [
+        x._on(fold("sum", rows, x.feats), sites) for x, rows in zip(inputs, placements, strict=True)
+    ]
+
+
+def add(fold: Fold, x: Self, y: Self) -> Self:
+    if tuple(x.feats.shape[1:]) != tuple(y.feats.shape[1:]):
+        raise ValueError(
+            f"x and y must have the same channels, got {tuple(x.feats.shape[1:])} and "
+            f"{tuple(y.feats.shape[1:])}. To broadcast, add the results of sparse_union."
+        )
+    left, right = union(fold, [x, y])
+    return left._with_feats(left.feats + right.feats)
+
+
+def _plan_union(inputs: Sequence[SparseBase]) -> tuple[SiteSet, list[RowMap]]:
+    if len(inputs) == 0:
+        raise ValueError("inputs must hold at least one tensor, got none.")
+    for x in inputs[1:]:
+        x._framework.check_same_device("An input", x.feats, "the first", inputs[0].feats)
+        if len(x) != len(inputs[0]) or x._scale != inputs[0]._scale:
+            raise ValueError(
+                "A union needs equal batch sizes and scales, got "
+                f"{[(len(x), store_scale(x._scale)) for x in inputs]}. Pass shape=(B,) when "
+                "building the tensors, and resample them to one scale."
+            )
+    first, *others = all_sites = [x._sites for x in inputs]
+    ops = first.ops
+
+    def build() -> tuple[PlanArray, list[RowMap], Cache]:
+        # Through the index, which refuses duplicates: they would be added together.
+        coords = ops.xp.concatenate([sites.index.coords for sites in all_sites])
+        merge = Merge(ops, coords, first.batch_size)
+        bounds = itertools.pairwise([0, *itertools.accumulate(map(len, all_sites))])
+        picks = [RowMap.picking(ops, merge.site_of_row[a:b], len(merge.sites)) for a, b in bounds]
+        return merge.sites.coords, picks, Cache()
+
+    coords, picks, cache = first.cache_with(*others).get_or_build("union", build)
+    sites = _derived(first, coords, largest_extent(all_sites), cache)
+    return sites, [pick.transposed() for pick in picks]
+
+
+def _derived(origin: SiteSet, coords: PlanArray, extent: Triple | None, cache: Cache) -> SiteSet:
+    """An unlinked set whose maps outlive it in `cache`, for the next call with the same input."""
+    sites = SiteSet(origin.ops, coords, origin.batch_size, extent)
+    sites.cache = cache
+    return sites
+
+
+def row_mask(x: SparseBase, name: str, mask: Any, width: int) -> PlanArray:
+    """A bool (N, width) array, or a tensor of one on the sites of `x`, as a plan array."""
+    framework, rows = x._framework, x.feats.shape[0]
+    values: Array = mask.feats if isinstance(mask, SparseBase) else mask
+    framework.check_array(name, values)
+    framework.check_same_device(name, values, "x", x.feats)
+    if "bool" not in str(values.dtype):
+        raise TypeError(f"{name} must be bool, got {values.dtype}. Compare it with a threshold.")
+    if tuple(values.shape) != (rows, width) and (width, *values.shape) != (1, rows):
+        raise ValueError(
+            f"{name} must have a row for each row of x, shape {(rows, width)}; "
+            f"got {tuple(values.shape)}."
+        )
+    if isinstance(mask, SparseBase) and not x._sites.same_sites(mask._sites):
+        raise ValueError(
+            f"{name} must lie on the sites of x, in their order; got other coords. "
+            f"To use its rows anyway, pass {name}.feats."
+        )
+    return x._sites.ops.adopt(framework.to_plan(values))

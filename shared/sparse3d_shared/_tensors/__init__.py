@@ -1,0 +1,1 @@
+"""The logic of both frameworks' tensor classes, and their stored form."""

@@ -1,0 +1,149 @@
+"""The coordinates that a user sees and may edit, kept in step with a site set."""
+
+from typing import Any
+
+from .._core.checks import Triple, check_row_count
+from .._core.framework import Array, Framework
+from .._core.plan_ops import HOST
+from .._core.tracing import tracer, untraced
+from .._geometry.keys import check_int32_range
+from .._geometry.sites import SiteSet
+
+
+class Geometry:
+    """Shared by every tensor with the same `coords` array, so an edit reaches them all at once."""
+
+    def __init__(
+        self,
+        framework: Framework,
+        coords: Array | None,
+        batch_size: int | None = None,
+        extent: Triple | None = None,
+        min_batch_size: int = 0,
+    ) -> None:
+        self.framework = framework
+        self._coords = coords
+        self._narrowed = False
+        self._sites: SiteSet | None = None
+        self._version: int | None = None
+        self.batch_size = batch_size  # As declared; see SiteSet.
+        self.extent = extent
+        self.min_batch_size = min_batch_size
+        self.traced_coords: Array = None  # What stands for the sites in a compiled graph.
+        if coords is not None:
+            tracer().notice(self, coords)
+
+    @classmethod
+    def on(cls, framework: Framework, sites: SiteSet) -> "Geometry":
+        """The geometry of known sites. Its `coords` array is made when somebody asks for it."""
+        geometry = cls(framework, None, sites.batch_size, sites.extent)
+        geometry._sites = sites
+        tracer().notice(geometry, None)
+        return geometry
+
+    @property
+    def has_sites(self) -> bool:
+        return self._sites is not None
+
+    def moved(self, like: Array) -> "Geometry":
+        """A geometry with coordinates of its own, on the device of `like`."""
+        moved = Geometry.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))
+        moved.batch_size, moved.min_batch_size = self.batch_size, self.min_batch_size
+        return moved
+
+    def declaring(self, batch_size: int | None, like: Array) -> "Geometry":
+        """This geometry with a batch size, or none. It keeps the site set if B stays the same."""
+        if (batch_size, 0) == (self.batch_size, self.min_batch_size):
+            return self
+        geometry = Geometry(self.framework, self.coords(like), batch_size, self.extent)
+        sites = self.sites()
+        if sites.batch_size == (sites.bounds()[1][0] + 1 if batch_size is None else batch_size):
+            geometry._sites = sites
+        return geometry
+
+    def coords(self, like: Array) -> Array:
+        coords: Array = self._coords
+        # In MLX, `coords += offsets` can change the dtype in place.
+        is_ready = self._narrowed and coords.dtype == self.framework.xp.int32
+        return coords if is_ready else self._make_coords(like)
+
+    @untraced
+    def _make_coords(self, like: Array) -> Array:
+        framework = self.framework
+        if self._coords is None:
+            sites = self.sites()
+            coords = framework.watchable(framework.from_plan(sites.ops.copy(sites.coords), like))
+            self._version, self._narrowed = framework.version(coords), True
+            self._coords = coords
+            tracer().notice(self, coords)
+        else:
+            check_coords(framework, self._coords)
+            self._coords = framework.watchable(int32_coords(framework, self._coords))
+            self._version, self._narrowed = None, True
+            tracer().notice(self, self._coords)
+        return self._coords
+
+    def showing(self, coords: Array, batch_size: int | None, min_batch_size: int) -> "Geometry":
+        """The geometry of assigned coordinates. It keeps the site set if they equal its own."""
+        if coords is self._coords:
+            return self
+        framework = self.framework
+        geometry = Geometry(framework, coords, batch_size, self.extent, min_batch_size)
+        if self._sites is not None and self._sites.ops == framework.plan_ops(coords):
+            # With no version recorded, its first use compares the contents.
+            geometry._sites = self._sites
+        return geometry
+
+    @untraced
+    def sites(self) -> SiteSet:
+        if self._sites is None or (self._coords is not None and self._was_edited(self._sites)):
+            framework, coords = self.framework, self.coords(self._coords)
+            check_coords(framework, coords)  # An edit in place can reshape it.
+            ops = framework.plan_ops(coords)
+            private = ops.copy(framework.to_plan(coords))
+            self._version = framework.version(coords)
+            self._sites = SiteSet(
+                ops, private, self.batch_size, self.extent, None, self.min_batch_size
+            )
+        return self._sites
+
+    def _was_edited(self, sites: SiteSet) -> bool:
+        coords = self.coords(self._coords)
+        version = self.framework.version(coords)
+        if version is not None and version == self._version:
+            return False
+        if not sites.ops.equal(sites.coords, self.framework.to_plan(coords)):
+            return True
+        self._version = version
+        return False
+
+
+def check_coords(framework: Framework, coords: Any, name: str = "coords") -> None:
+    framework.check_array(name, coords)
+    if not framework.is_integer(coords):
+        raise TypeError(
+            f"{name} must hold integers, got {coords.dtype}. Use voxelize for real positions."
+        )
+    if coords.ndim != 2 or coords.shape[1] != 4:
+        raise ValueError(
+            f"{name} must have shape (N, 4), got {tuple(coords.shape)}. "
+            "Its columns are (batch, x, y, z); for one sample, put a column of zeros first."
+        )
+    check_row_count(name, coords.shape[0])
+
+
+def int32_coords(
+    framework: Framework,
+    coords: Array,
+    name: str = "coords",
+    remedy: str = "Subtract a common origin.",
+) -> Array:
+    """Integer coordinates as int32, or an error if they do not fit."""
+    if coords.dtype == framework.xp.int32:
+        return coords
+    if coords.shape[0] and coords.itemsize >= 4:
+        ops, values = framework.plan_ops(coords), framework.to_plan(coords)
+        if "uint" in str(coords.dtype):  # Devices have few operations on unsigned integers.
+            ops, values = HOST, HOST.adopt(values)
+        check_int32_range(name, *ops.column_bounds(values), remedy)
+    return framework.astype(coords, framework.xp.int32)

@@ -1,0 +1,1 @@
+"""PyTorch's tensors, as the shared layer uses them."""

@@ -1,0 +1,89 @@
+"""PyTorch's side of the shared tensor logic."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from sparse3d_shared._core.framework import Framework
+from sparse3d_shared._core.plan_ops import HOST, PlanArray, PlanOps
+
+from .bridge import from_numpy, to_numpy
+from .plan_ops import DevicePlanOps
+
+
+class _Torch(Framework):
+    xp = torch
+    array_type = torch.Tensor
+    array_name = "torch.Tensor"
+    conversion = "torch.as_tensor"
+
+    def device(self, array: torch.Tensor) -> torch.device:
+        return array.device
+
+    def is_floating(self, array: torch.Tensor) -> bool:
+        return array.is_floating_point()
+
+    def is_integer(self, array: torch.Tensor) -> bool:
+        return not (array.is_floating_point() or array.is_complex() or array.dtype == torch.bool)
+
+    def astype(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return array.to(dtype)
+
+    def zeros(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+        return like.new_zeros(tuple(shape))
+
+    def take(self, array: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return array.index_select(0, rows)
+
+    def split(self, array: torch.Tensor, lengths: Sequence[int]) -> list[torch.Tensor]:
+        return list(array.split(list(lengths))) if lengths else []
+
+    def reduce(
+        self, op: str, array: torch.Tensor, axes: tuple[int, ...], keepdims: bool = False
+    ) -> torch.Tensor:
+        if op != "prod":
+            return getattr(torch, "amax" if op == "max" else op)(array, axes, keepdims)
+        for axis in sorted(axes, reverse=True):
+            array = array.prod(axis, keepdims)
+        return array
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_mask: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, key_mask)
+
+    def plan_ops(self, like: torch.Tensor) -> PlanOps:
+        # Not on MPS, where `unique` and `%` have been wrong above 2^24.
+        return DevicePlanOps(like.device) if like.is_cuda else HOST
+
+    def to_plan(self, array: torch.Tensor) -> PlanArray:
+        array = array.detach()
+        return to_numpy(array) if self.plan_ops(array) == HOST else array
+
+    def from_plan(self, array: PlanArray, like: torch.Tensor) -> torch.Tensor:
+        # The result may be cached, and autograd refuses to save an inference tensor.
+        with torch.inference_mode(False):
+            if isinstance(array, np.ndarray):
+                return from_numpy(array, like.device)
+            return array.to(like.device, copy=array.is_inference())
+
+    def storable(self, array: PlanArray, like: torch.Tensor) -> torch.Tensor:
+        return self.from_plan(array, torch.empty(0, device="cpu") if like.is_meta else like)
+
+    def watchable(self, coords: torch.Tensor) -> torch.Tensor:
+        if coords.is_cpu or not coords.is_inference():
+            return coords
+        with torch.inference_mode(False):
+            return coords.clone()
+
+    def version(self, coords: torch.Tensor) -> int | None:
+        # On the CPU, contents also show edits through NumPy and `.data`, which no version counts.
+        return None if coords.is_cpu else coords._version
+
+
+TORCH = _Torch()

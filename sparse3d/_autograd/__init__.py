@@ -1,0 +1,1 @@
+"""The two products and row reduction, made differentiable."""

@@ -1,0 +1,52 @@
+"""Folding rows over a `RowMap`, differentiable to any order."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sparse3d_shared._backends.row_reduce import fold_kernel, fold_stock, max_derivative
+from sparse3d_shared._geometry.row_maps import RowMap
+
+from .._arrays.framework import TORCH
+from .._backends import backend_for
+from .._backends.portable import PORTABLE
+
+
+def fold(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
+    """The "sum" or "max" of the (N, *C) features that each target of `rows` lists."""
+    if not feats.is_floating_point() or feats.itemsize < 2:
+        return fold_stock(TORCH, op, rows, feats)
+    kernel = fold_kernel(TORCH, PORTABLE if feats.is_meta else backend_for(feats))
+    if feats.ndim == 2:
+        return _Fold.apply(kernel, op, rows, feats)
+    flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
+    return _Fold.apply(kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
+
+
+class _Fold(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernel: Callable[..., torch.Tensor],
+        op: str,
+        rows: RowMap,
+        *operands: torch.Tensor,
+    ) -> torch.Tensor:
+        ctx.kernel, ctx.op, ctx.rows = kernel, op, rows
+        # Never the result, which the next layer may edit in place.
+        ctx.save_for_backward(*(operands if op == "max" else operands[1:]))
+        return kernel(op, rows, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        def again(op: str, rows: RowMap, *operands: torch.Tensor) -> torch.Tensor:
+            return _Fold.apply(ctx.kernel, op, rows, *operands)
+
+        saved = ctx.saved_tensors
+        if ctx.op == "max":
+            pulled = max_derivative(TORCH, again, ctx.rows, saved[0].detach(), grad, backwards=True)
+            return None, None, None, pulled
+        pulled = again(ctx.op, ctx.rows.transposed(), grad, *saved[::-1])
+        return None, None, None, pulled, *(None for _ in saved)

@@ -1,0 +1,90 @@
+"""PyTorch's hooks for `torch.compile`, and how a custom operator finds the sites of its coords."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+
+from sparse3d_shared._core.tracing import Function, Tracer
+from sparse3d_shared._geometry.sites import SiteSet
+from sparse3d_shared._tensors.coordinates import Geometry
+
+from .._arrays.framework import TORCH
+
+# Enough for every level of a U-Net to find its maps again in the backward pass.
+_RECENT_SITE_SETS = 8
+# The compiler of PyTorch 2.5 cannot follow the copying of an object's attributes.
+TRACES_TENSORS = not torch.__version__.startswith("2.5.")
+_UPGRADE = "PyTorch 2.5 cannot keep sparse3d's tensors in one graph. Upgrade it, or omit fullgraph."
+
+_geometries: weakref.WeakValueDictionary[int, Geometry] = weakref.WeakValueDictionary()
+_recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
+_recent_lock = threading.RLock()
+
+
+@torch._disable_dynamo
+def _call_with_dynamo_off(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class TorchTracer(Tracer):
+    def is_tracing(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def call_untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Switching the compiler off would import it, which takes seconds.
+        if self.is_tracing() or "torch._dynamo" in sys.modules:
+            return _call_with_dynamo_off(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def notice(self, geometry: Geometry, coords: Any) -> None:
+        if geometry.framework is not TORCH:
+            return
+        if coords is None:
+            coords = geometry.sites().coords
+            # A storage of its own: one that the site set held would never leave `_recent`.
+            coords = (
+                coords.clone() if isinstance(coords, torch.Tensor) else torch.from_numpy(coords)
+            )
+        geometry.traced_coords = coords
+        if not self.is_tracing():
+            _geometries[id(coords)] = geometry
+
+
+def explained_if_untraceable(copy: Function) -> Function:
+    """Where `copy` would break the graph, make the error of `fullgraph=True` give the remedy."""
+
+    def explained(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            from torch._dynamo.comptime import comptime
+
+            comptime(_break_graph)
+        return copy(*args)
+
+    return copy if TRACES_TENSORS else cast(Function, explained)
+
+
+def _break_graph(context: Any) -> None:
+    context.graph_break(_UPGRADE)
+
+
+def sites_of(coords: torch.Tensor) -> SiteSet:
+    """The site set of a sparse tensor with these coords, else of a recent call, else a new one."""
+    geometry, storage = _geometries.get(id(coords)), coords.untyped_storage()
+    if geometry is not None and geometry.traced_coords is not coords:
+        geometry = None
+    sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
+    if geometry is not None and geometry.has_sites:
+        sites = geometry.sites()
+    # By content: a compiled graph reuses buffers and does not count their versions.
+    elif sites is None or not ops.equal(sites.coords, TORCH.to_plan(coords)):
+        sites = (geometry or Geometry(TORCH, coords)).sites()
+    with _recent_lock:
+        _recent.pop(storage, None)
+        _recent[storage] = sites
+        while len(_recent) > _RECENT_SITE_SETS:
+            _recent.pop(next(iter(_recent)), None)
+    return sites

@@ -1,0 +1,1 @@
+"""Sparse tensors in PyTorch's pytrees, and between processes."""

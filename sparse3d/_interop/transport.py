@@ -1,0 +1,95 @@
+"""Sending tensors between processes with their maps, as a DataLoader worker does.
+
+Both ends run one version of the library, so unlike a stored tensor this may hold its classes.
+"""
+
+import contextlib
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparse3d_shared._core.cache import Cache
+from sparse3d_shared._core.plan_ops import HOST
+from sparse3d_shared._geometry.keys import SiteIndex
+from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
+from sparse3d_shared._tensors.coordinates import Geometry
+from sparse3d_shared._tensors.sparse import SparseBase
+from sparse3d_shared._tensors.storage import load_sites, store_sites
+
+from .._arrays.framework import TORCH
+
+_ALIGNMENT = 64
+# A queue pickles on a thread that drops what it cannot send, so the receiver would wait for ever.
+# A tensor with bad coords is therefore sent as it is, and raises where it is used.
+_BAD_INPUT = (ValueError, TypeError)
+
+
+def register_transport(cls: type) -> None:
+    if issubclass(cls, SparseBase):
+        ForkingPickler.register(cls, _send_tensor)
+
+
+def _send_tensor(x: SparseBase) -> Any:
+    with contextlib.suppress(*_BAD_INPUT):
+        if x._sites.ops != HOST:
+            return x.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    # The geometry goes as an object of its own, so tensors that share it send it once.
+    return _receive_tensor, (type(x), x.__dict__)
+
+
+def _receive_tensor(cls: type, attributes: dict[str, Any]) -> Any:
+    x: Any = object.__new__(cls)
+    x.__dict__.update(attributes)
+    return x
+
+
+class _MapPickler(pickle.Pickler):
+    """Keeps what searches found. The rest of a cache is quick to rebuild, or tied to a process."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Cache):
+            return NotImplemented
+        kinds = (Cache, NeighbourMap, NeighbourTable, SiteIndex, np.ndarray)
+        return Cache, ({key: item for key, item in value.items() if isinstance(item, kinds)},)
+
+
+def _send_geometry(geometry: Geometry) -> Any:
+    declared = geometry.batch_size, geometry.extent, geometry.min_batch_size
+    try:
+        sites = geometry.sites()
+        stored = store_sites(TORCH, sites, torch.empty(0, device="cpu"))
+    except _BAD_INPUT:
+        return _receive_coords, (geometry._coords, *declared)
+    buffers: list[pickle.PickleBuffer] = []
+    outline = io.BytesIO()
+    _MapPickler(outline, 5, buffer_callback=buffers.append).dump(sites.cache)
+    # All arrays ride in one tensor, which PyTorch passes through shared memory, not the pipe.
+    spans, end = [], 0
+    for buffer in buffers:
+        spans.append(slice(end, end + buffer.raw().nbytes))
+        end = -(-spans[-1].stop // _ALIGNMENT) * _ALIGNMENT
+    arrays = torch.empty(end, dtype=torch.uint8, device="cpu")
+    for span, buffer in zip(spans, buffers, strict=True):
+        arrays.numpy()[span] = np.frombuffer(buffer.raw(), np.uint8)
+    return _receive_geometry, (stored, outline.getvalue(), arrays, spans, declared)
+
+
+def _receive_coords(*arguments: Any) -> Geometry:
+    return Geometry(TORCH, *arguments)
+
+
+def _receive_geometry(
+    stored: dict[str, Any], outline: bytes, arrays: torch.Tensor, spans: list[slice], declared: Any
+) -> Geometry:
+    sites = load_sites(TORCH, stored)
+    sites.cache = pickle.loads(outline, buffers=[arrays.numpy()[span].data for span in spans])
+    geometry = Geometry.on(TORCH, sites)
+    geometry.batch_size, geometry.extent, geometry.min_batch_size = declared
+    return geometry
+
+
+ForkingPickler.register(Geometry, _send_geometry)

@@ -1,0 +1,1 @@
+"""MLX's arrays, as the shared layer uses them."""

@@ -1,0 +1,119 @@
+"""A backend's two products as differentiable functions.
+
+Each one's derivatives are the two products again, so derivatives of any order are right. Both
+forward and reverse rules are given: MLX would take a missing one through host code, as zero.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import mlx.core as mx
+
+from sparse3d_shared._backends.choice import Backend
+from sparse3d_shared._geometry.neighbours import NeighbourMap
+
+from .._arrays.framework import MLX
+
+_Product = Callable[[mx.array, mx.array], mx.array]
+
+
+def gather_multiply(
+    feats: mx.array,
+    weight: mx.array,
+    bias: mx.array | None,
+    neighbours: NeighbourMap,
+    backend: Backend,
+) -> mx.array:
+    """Convolve (N, C_in) features over a map with a (G, C_out / G, K, C_in / G) weight."""
+
+    def unbiased(feats: mx.array, weight: mx.array) -> mx.array:
+        return gather_multiply(feats, weight, None, neighbours, backend)
+
+    @mx.custom_function
+    def product(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
+        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+
+    @product.vjp
+    def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
+        feats, weight, *bias = primals
+        return [
+            gather_multiply(grad, weight.swapaxes(1, 3), None, neighbours.reversed(), backend),
+            _weight_gradient(grad, feats, weight.shape[0], neighbours, backend),
+            *(_column_sums(grad) for _ in bias),
+        ]
+
+    @product.jvp
+    def push_forward(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> mx.array:
+        tangent = _product_rule(unbiased, primals, tangents)
+        return tangent if len(tangents) < 3 or tangents[2] is None else tangent + tangents[2]
+
+    @product.vmap
+    def over_batch(primals: Sequence[mx.array], axes: Sequence[int | None]) -> tuple[mx.array, int]:
+        def one(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
+            return gather_multiply(feats, weight, bias, neighbours, backend)
+
+        return _each_in_turn(one, primals, axes)
+
+    return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
+
+
+def _weight_gradient(
+    outputs: mx.array, inputs: mx.array, groups: int, neighbours: NeighbourMap, backend: Backend
+) -> mx.array:
+    if neighbours.backwards:  # The same sum over the same pairs, with no transposed table.
+        return _weight_gradient(inputs, outputs, groups, neighbours.reversed(), backend).swapaxes(
+            1, 3
+        )
+
+    def again(outputs: mx.array, inputs: mx.array) -> mx.array:
+        return _weight_gradient(outputs, inputs, groups, neighbours, backend)
+
+    @mx.custom_function
+    def product(outputs: mx.array, inputs: mx.array) -> mx.array:
+        return backend.weight_gradient(outputs, inputs, neighbours.table, groups)
+
+    @product.vjp
+    def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
+        outputs, inputs = primals
+        return [
+            gather_multiply(inputs, grad, None, neighbours, backend),
+            gather_multiply(outputs, grad.swapaxes(1, 3), None, neighbours.reversed(), backend),
+        ]
+
+    @product.jvp
+    def push_forward(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> mx.array:
+        return _product_rule(again, primals, tangents)
+
+    @product.vmap
+    def over_batch(primals: Sequence[mx.array], axes: Sequence[int | None]) -> tuple[mx.array, int]:
+        return _each_in_turn(again, primals, axes)
+
+    return cast(mx.array, product(outputs, inputs))
+
+
+def _each_in_turn(
+    product: Callable[..., mx.array], primals: Sequence[mx.array], axes: Sequence[int | None]
+) -> tuple[mx.array, int]:
+    """The `vmap` rule. MLX cannot batch `mx.depends`, which bounds a product's memory."""
+    operands = list(zip(primals, axes, strict=True))
+    count = next(array.shape[axis] for array, axis in operands if axis is not None)
+    results = [
+        product(*(array if axis is None else mx.take(array, n, axis) for array, axis in operands))
+        for n in range(count)
+    ]
+    return mx.stack(results), 0
+
+
+def _product_rule(
+    product: _Product, primals: Sequence[mx.array], tangents: Sequence[mx.array | None]
+) -> mx.array:
+    left, right = primals[:2]
+    left_tangent, right_tangent = tangents[:2]
+    if right_tangent is None:
+        return product(mx.zeros_like(left) if left_tangent is None else left_tangent, right)
+    tangent = product(left, right_tangent)
+    return tangent if left_tangent is None else tangent + product(left_tangent, right)
+
+
+def _column_sums(grad: mx.array) -> mx.array:
+    return MLX.reduce("sum", MLX.widened(grad), (0,)).astype(grad.dtype)

@@ -1,0 +1,53 @@
+"""Folding rows over a `RowMap`, differentiable to any order."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+import mlx.core as mx
+
+from sparse3d_shared._backends.row_reduce import fold_kernel, fold_stock, max_derivative
+from sparse3d_shared._geometry.row_maps import RowMap
+
+from .._arrays.framework import MLX
+from .._backends import backend_for
+
+
+def fold(op: str, rows: RowMap, feats: mx.array) -> mx.array:
+    """The "sum" or "max" of the (N, *C) features that each target of `rows` lists."""
+    if not MLX.is_floating(feats):
+        return fold_stock(MLX, op, rows, feats)
+    flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
+    folded = _fold(fold_kernel(MLX, backend_for(feats)), op, rows, flat)
+    return folded.reshape(rows.target_count, *feats.shape[1:])
+
+
+def _fold(kernel: Callable[..., mx.array], op: str, rows: RowMap, *operands: mx.array) -> mx.array:
+    again = functools.partial(_fold, kernel)
+
+    @mx.custom_function
+    def folded(*operands: mx.array) -> mx.array:
+        return kernel(op, rows, *operands)
+
+    # MLX hands these rules a lone array for one operand, and a sequence for several.
+    @folded.vjp
+    def pull_back(primals: Any, grad: mx.array, _: mx.array) -> Any:
+        if op == "max":
+            return max_derivative(MLX, again, rows, mx.stop_gradient(primals), grad, backwards=True)
+        if op == "sum":
+            return again(op, rows.transposed(), grad)
+        pulled = again(op, rows.transposed(), grad, primals[2], primals[1])
+        return pulled, mx.zeros_like(primals[1]), mx.zeros_like(primals[2])
+
+    @folded.jvp
+    def push_forward(primals: Any, tangents: Any) -> mx.array:
+        if op == "max":
+            feats = mx.stop_gradient(primals)
+            return max_derivative(MLX, again, rows, feats, tangents, backwards=False)
+        if op == "sum":
+            return again(op, rows, tangents)
+        tangent = mx.zeros_like(primals[0]) if tangents[0] is None else tangents[0]
+        return again(op, rows, tangent, *primals[1:])
+
+    return cast(mx.array, folded(*operands))
