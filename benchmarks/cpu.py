@@ -14,7 +14,7 @@ from benchmarks.layer import Layer
 from benchmarks.measure import check, describe_machine, print_header, print_row, print_summary, race
 from benchmarks.workloads import load_workloads, workload_parser
 from sparse3d._backends import backend_for
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 HAS_MLX = importlib.util.find_spec("mlx") is not None
 COLUMNS = {
@@ -38,9 +38,11 @@ Ratios = dict[str, list[float]]
 
 def measure_map(name: str, coords: np.ndarray, rounds: int, ratios: Ratios) -> None:
     feats, indices = torch.zeros(len(coords), 1), torch.from_numpy(coords)
-    window, search = Window.submanifold(3), backend_for(feats).search
+    geometry, search = KernelGeometry.submanifold(3), backend_for(feats).search
     rivals: dict[str, Callable[[], Any]] = {
-        "ours": lambda: sparse3d.SparseTensor(feats, indices)._sites.submanifold_map(window, search)
+        "ours": lambda: sparse3d.SparseTensor(feats, indices)._sites.submanifold_map(
+            geometry, search
+        )
     }
     if HAS_SPCONV:
         rivals["spconv"] = Spconv(coords).build_map

@@ -75,7 +75,7 @@ class _Up(nn.Module):
         super().__init__()
         self.before = nn.Sequential(sp.MlxSparseLayerNorm(width), sp.MlxSparseSiLU())
         self.coarse = sp.MlxSparseConv3d(width, 8 * (width // 2), 3)
-        self.unfold = sp.MlxSparseChannel2Spatial(2)
+        self.to_space = sp.MlxSparseChannel2Spatial(2)
         self.between = nn.Sequential(sp.MlxSparseLayerNorm(width // 2), sp.MlxSparseSiLU())
         self.fine = sp.MlxSparseConv3d(width // 2, width // 2, 3)
 
@@ -83,9 +83,9 @@ class _Up(nn.Module):
         self, x: sp.MlxSparseTensor, mask: mx.array, convolve: Convolve
     ) -> sp.MlxSparseTensor:
         y = convolve(self.before(x), self.coarse["weight"], self.coarse["bias"])
-        y = self.between(self.unfold(y, mask))
+        y = self.between(self.to_space(y, mask))
         y = convolve(y, self.fine["weight"], self.fine["bias"])
-        return y + mx.repeat(self.unfold(x, mask).feats, 4, axis=1)
+        return y + mx.repeat(self.to_space(x, mask).feats, 4, axis=1)
 
 
 class ScatterAdd:

@@ -19,7 +19,7 @@ from sparse3d._backends.triton import tile_table
 from sparse3d._backends.triton.cards import card_of
 from sparse3d._backends.triton.tiles import WIDTHS, Tile, choose_tile
 from sparse3d_shared._backends.choice import BackendBroken
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import search_sorted
 from sparse3d_shared._geometry.sites import SiteSet
 
@@ -118,7 +118,7 @@ def _operands(device: str, resolution: int, precision: str, width: int) -> tuple
     ops = DevicePlanOps(torch.empty(0, device=device).device)
     # Narrow layers get more rows, or the host's time would hide the card's.
     sites = SiteSet(ops, ops.adopt(sphere_shell(resolution * (2 if width < 128 else 1))))
-    table = sites.submanifold_map(Window.submanifold(3), search_sorted).table
+    table = sites.submanifold_map(KernelGeometry.submanifold(3), search_sorted).table
     dtype = torch.float16 if precision == "half" else torch.float32
     shapes = (len(sites), width), (1, width, 27, width)
     return table, *(torch.randn(shape, dtype=dtype, device=device) for shape in shapes)

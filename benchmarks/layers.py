@@ -13,13 +13,13 @@ from sparse3d import SparseTensor
 
 def cases(x: SparseTensor) -> dict[str, tuple[torch.nn.Module, SparseTensor]]:
     """Each layer with its input."""
-    down, fold = sparse3d.SparseDownsample(2), sparse3d.SparseSpatial2Channel(2)
+    down, to_channel = sparse3d.SparseDownsample(2), sparse3d.SparseSpatial2Channel(2)
     return {
         "Downsample, mean": (down, x),
         "Downsample, max": (sparse3d.SparseDownsample(2, "max"), x),
         "Upsample": (sparse3d.SparseUpsample(2), down(x)),
-        "Spatial to channel": (fold, x),
-        "Channel to spatial": (sparse3d.SparseChannel2Spatial(2), fold(x)),
+        "Spatial to channel": (to_channel, x),
+        "Channel to spatial": (sparse3d.SparseChannel2Spatial(2), to_channel(x)),
         "Max pool, kernel 2": (sparse3d.SparseMaxPool3d(2), x),
         "Average pool, kernel 2": (sparse3d.SparseAvgPool3d(2), x),
         "Max pool, kernel 3, stride 2": (sparse3d.SparseMaxPool3d(3, 2, 1), x),
@@ -30,7 +30,7 @@ def cases(x: SparseTensor) -> dict[str, tuple[torch.nn.Module, SparseTensor]]:
 
 
 def checked_feats(name: str, layer: torch.nn.Module, x: SparseTensor) -> torch.Tensor:
-    """The layer's features, once stock operations have given the same. This caches its plan."""
+    """The layer's features, once plain operations have given the same. This caches its plan."""
     results: list[Any] = [layer(x)]
     with sparse3d.use_backend("portable"):
         results.append(layer(x))

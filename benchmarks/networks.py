@@ -83,7 +83,7 @@ def race_inference(case: Case, rounds: int) -> dict[str, float]:
 
 
 def race_training(case: Case, rounds: int) -> dict[str, float]:
-    """Forward, backward and an update, beside the same network in stock PyTorch."""
+    """Forward, backward and an update, beside the same network in plain PyTorch."""
     name, workload, build, scene = case
     ours, theirs = build(ADAPTER), build(plain)
     theirs.load_state_dict(ours.state_dict())

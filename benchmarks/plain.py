@@ -1,4 +1,4 @@
-"""What users would write in stock PyTorch: `index_select`, matmul and `index_add_` for each tap.
+"""What users would write in plain PyTorch: `index_select`, matmul and `index_add_` for each tap.
 
 The classes have as much of spconv's interface as the U-Net needs. None of this uses the library.
 """

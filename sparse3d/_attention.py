@@ -13,7 +13,7 @@ from sparse3d_shared._ops.attention import (
 )
 
 from ._arrays.framework import TORCH
-from ._parts import KIT
+from ._parts import PARTS
 from ._tensors import SparseTensor
 
 
@@ -49,16 +49,16 @@ def sparse_windowed_scaled_dot_product_cross_attention(
 
 class SparseMultiHeadRMSNorm(RMSNormBase, nn.Module):
     __doc__ = RMSNormBase.__doc__
-    _kit = KIT
+    _parts = PARTS
 
 
 class SparseRotaryPositionEmbedder(RotaryBase, nn.Module):
     __doc__ = RotaryBase.__doc__
-    _kit = KIT
+    _parts = PARTS
 
 
 class SparseMultiHeadAttention(AttentionBase, nn.Module):
     __doc__ = AttentionBase.__doc__
-    _kit = KIT
+    _parts = PARTS
     _rms_norm_class = SparseMultiHeadRMSNorm
     _rotary_class = SparseRotaryPositionEmbedder

@@ -49,8 +49,8 @@ def sparse_conv3d(
         return _convolve_in_graph(x, weight, bias, groups, False, dilation)
 
     def plan(search: Search) -> ConvPlan:
-        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_convolution(x, *geometry, search, site_rule, onto)
+        settings = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_convolution(x, *settings, search, site_rule, onto)
 
     return _convolve(x, weight, bias, groups, False, plan)
 
@@ -91,8 +91,8 @@ def sparse_conv_transpose3d(
     """`SparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
 
     def plan(search: Search) -> ConvPlan:
-        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_transposed(x, *geometry, search, onto)
+        settings = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_transposed(x, *settings, search, onto)
 
     return _convolve(x, weight, bias, groups, True, plan)
 
@@ -132,9 +132,9 @@ def _convolve_in_graph(
     dilation: Size,
 ) -> SparseTensor:
     operands = _operands(x, weight, bias, groups, inverse)
-    window = list(weight.shape[1:4]), list(checked_triple("dilation", dilation))
+    geometry = list(weight.shape[1:4]), list(checked_triple("dilation", dilation))
     return x._with_feats(
-        submanifold_product(*operands, x._geometry.traced_coords, *window, inverse)
+        submanifold_product(*operands, x._coordinates.traced_coords, *geometry, inverse)
     )
 
 

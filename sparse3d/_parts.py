@@ -13,7 +13,7 @@ from ._norms import SparseLayerNorm32
 from ._pointwise import SparseGELU, SparseLinear
 
 
-class _TorchKit:
+class _TorchParts:
     framework: Framework = TORCH
 
     def linear(self, in_features: int, out_features: int, bias: bool = True) -> nn.Module:
@@ -38,4 +38,4 @@ class _TorchKit:
         return checkpoint(function, *arrays, use_reentrant=False)
 
 
-KIT = _TorchKit()
+PARTS = _TorchParts()

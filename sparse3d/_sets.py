@@ -6,7 +6,7 @@ import torch
 
 from sparse3d_shared._ops import sets
 
-from ._autograd.row_reduce import fold
+from ._autograd.row_reduce import reduce_rows
 from ._tensors import SparseTensor
 
 
@@ -20,7 +20,7 @@ def sparse_prune(x: SparseTensor, mask: SparseTensor | torch.Tensor) -> SparseTe
         mask: A bool (N,) or (N, 1) array, or a tensor of one on the sites of `x`.
     """
     SparseTensor._check_instance("x", x)
-    return sets.prune(fold, x, mask)
+    return sets.prune(reduce_rows, x, mask)
 
 
 def sparse_union(inputs: Sequence[SparseTensor]) -> list[SparseTensor]:
@@ -32,7 +32,7 @@ def sparse_union(inputs: Sequence[SparseTensor]) -> list[SparseTensor]:
     Args:
         inputs: Tensors of one batch size and scale, with any channels.
     """
-    return sets.union(fold, sets.checked_list(SparseTensor, inputs))
+    return sets.union(reduce_rows, sets.checked_list(SparseTensor, inputs))
 
 
 def sparse_add(x: SparseTensor, y: SparseTensor) -> SparseTensor:
@@ -42,7 +42,7 @@ def sparse_add(x: SparseTensor, y: SparseTensor) -> SparseTensor:
     """
     SparseTensor._check_instance("x", x)
     SparseTensor._check_instance("y", y)
-    return sets.add(fold, x, y)
+    return sets.add(reduce_rows, x, y)
 
 
 def sparse_lookup(x: SparseTensor, coords: torch.Tensor) -> torch.Tensor:
@@ -57,4 +57,4 @@ def sparse_sort(x: SparseTensor) -> SparseTensor:
     If that moves a row, the result has no link.
     """
     SparseTensor._check_instance("x", x)
-    return sets.sort(fold, x)
+    return sets.sort(reduce_rows, x)

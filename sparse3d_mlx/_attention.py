@@ -12,7 +12,7 @@ from sparse3d_shared._ops.attention import (
 
 from ._arrays.framework import MLX
 from ._forwarding import Forwarding
-from ._parts import KIT
+from ._parts import PARTS
 from ._tensors import MlxSparseTensor
 
 
@@ -43,16 +43,16 @@ def mlx_sparse_windowed_scaled_dot_product_cross_attention(
 
 class MlxSparseMultiHeadRMSNorm(RMSNormBase, Forwarding):
     __doc__ = RMSNormBase.__doc__
-    _kit = KIT
+    _parts = PARTS
 
 
 class MlxSparseRotaryPositionEmbedder(RotaryBase, Forwarding):
     __doc__ = RotaryBase.__doc__
-    _kit = KIT
+    _parts = PARTS
 
 
 class MlxSparseMultiHeadAttention(AttentionBase, Forwarding):
     __doc__ = AttentionBase.__doc__
-    _kit = KIT
+    _parts = PARTS
     _rms_norm_class = MlxSparseMultiHeadRMSNorm
     _rotary_class = MlxSparseRotaryPositionEmbedder

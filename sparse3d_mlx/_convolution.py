@@ -43,8 +43,8 @@ def mlx_sparse_conv3d(
     """`MlxSparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
 
     def plan(search: Search) -> ConvPlan:
-        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_convolution(x, *geometry, search, site_rule, onto)
+        settings = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_convolution(x, *settings, search, site_rule, onto)
 
     return _convolve(x, weight, bias, groups, False, plan)
 
@@ -83,8 +83,8 @@ def mlx_sparse_conv_transpose3d(
     """`MlxSparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
 
     def plan(search: Search) -> ConvPlan:
-        geometry = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_transposed(x, *geometry, search, onto)
+        settings = weight.shape[1:4], stride, dilation, padding, indice_key
+        return plan_transposed(x, *settings, search, onto)
 
     return _convolve(x, weight, bias, groups, True, plan)
 

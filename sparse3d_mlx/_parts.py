@@ -20,7 +20,7 @@ class _SiLU(nn.Module):
         return x * mx.sigmoid(x)
 
 
-class _MlxKit:
+class _MlxParts:
     """Sequences are plain lists: `nn.Sequential` would put `layers.` in the parameter paths."""
 
     framework: Framework = MLX
@@ -56,4 +56,4 @@ class _MlxKit:
         return mx.checkpoint(with_parameters)(module.trainable_parameters(), *arrays)
 
 
-KIT = _MlxKit()
+PARTS = _MlxParts()

@@ -3,7 +3,7 @@
 from sparse3d_shared._geometry.neighbours import Search
 from sparse3d_shared._layers.weightless import WeightlessBase
 
-from ._autograd.row_reduce import fold
+from ._autograd.row_reduce import reduce_rows
 from ._backends import backend_for
 from ._forwarding import Forwarding
 from ._tensors import MlxSparseTensor, MlxVarLenTensor
@@ -11,7 +11,7 @@ from ._tensors import MlxSparseTensor, MlxVarLenTensor
 
 class Weightless(Forwarding, WeightlessBase):
     _sparse_class, _var_len_class = MlxSparseTensor, MlxVarLenTensor
-    _fold = staticmethod(fold)
+    _reduce_rows = staticmethod(reduce_rows)
 
     def _search_for(self, x: MlxSparseTensor) -> Search:
         return backend_for(x.feats).search

@@ -4,7 +4,7 @@ from sparse3d_shared._layers import transformer
 
 from ._attention import MlxSparseMultiHeadAttention
 from ._forwarding import Forwarding
-from ._parts import KIT
+from ._parts import PARTS
 
 __all__ = [
     "MlxModulatedSparseTransformerBlock",
@@ -17,26 +17,26 @@ __all__ = [
 
 class MlxSparseFeedForwardNet(transformer.FeedForwardBase, Forwarding):
     __doc__ = transformer.FeedForwardBase.__doc__
-    _kit = KIT
+    _parts = PARTS
 
 
-class _Parts(transformer.BlockStages, Forwarding):
-    _kit = KIT
+class _Block(transformer.BlockStages, Forwarding):
+    _parts = PARTS
     _attention_class = MlxSparseMultiHeadAttention
     _feed_forward_class = MlxSparseFeedForwardNet
 
 
-class MlxSparseTransformerBlock(transformer.BlockBase, _Parts):
+class MlxSparseTransformerBlock(transformer.BlockBase, _Block):
     __doc__ = transformer.BlockBase.__doc__
 
 
-class MlxSparseTransformerCrossBlock(transformer.CrossBlockBase, _Parts):
+class MlxSparseTransformerCrossBlock(transformer.CrossBlockBase, _Block):
     __doc__ = transformer.CrossBlockBase.__doc__
 
 
-class MlxModulatedSparseTransformerBlock(transformer.ModulatedBlockBase, _Parts):
+class MlxModulatedSparseTransformerBlock(transformer.ModulatedBlockBase, _Block):
     __doc__ = transformer.ModulatedBlockBase.__doc__
 
 
-class MlxModulatedSparseTransformerCrossBlock(transformer.ModulatedCrossBlockBase, _Parts):
+class MlxModulatedSparseTransformerCrossBlock(transformer.ModulatedCrossBlockBase, _Block):
     __doc__ = transformer.ModulatedCrossBlockBase.__doc__

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from sparse3d._backends.triton import matrix_kernels, narrow_kernels, planning, products, schedules
 from sparse3d._backends.triton.cards import Card
 from sparse3d_shared._core.plan_ops import HOST
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 from sparse3d_shared._geometry.sites import SiteSet
 
@@ -58,10 +58,10 @@ class AbsentCard:
     def plan(self, rows=3):
         coords = np.zeros((rows, 4), np.int32)
         coords[:, 1] = np.arange(rows)[:: -1 if rows % 2 else 1] * rows
-        index, window = SiteSet(HOST, coords).index, Window.strided(3, 2, 1)
-        planning.transposed(planning.search(index, index, window), rows)
+        index, geometry = SiteSet(HOST, coords).index, KernelGeometry.strided(3, 2, 1)
+        planning.transposed(planning.search(index, index, geometry), rows)
         planning.coords(index.box, planning.keys(index.box, torch.from_numpy(coords)))
-        planning.covering_keys(index.box, torch.from_numpy(coords), window)
+        planning.covering_keys(index.box, torch.from_numpy(coords), geometry)
 
     def forward(self, dtype, ins, outs, groups=1, rows=3):
         weight = torch.empty(groups, outs, 27, ins, dtype=dtype)

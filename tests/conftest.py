@@ -70,12 +70,12 @@ def backend(request):
 
 @pytest.fixture
 def searches(monkeypatch):
-    """The windows of the tables built so far."""
-    windows, between = [], NeighbourTable.between
+    """The kernel geometries of the tables built so far."""
+    geometries, between = [], NeighbourTable.between
 
-    def counted(sources, targets, window, search):
-        windows.append(window)
-        return between(sources, targets, window, search)
+    def counted(sources, targets, geometry, search):
+        geometries.append(geometry)
+        return between(sources, targets, geometry, search)
 
     monkeypatch.setattr(NeighbourTable, "between", counted)
-    return windows
+    return geometries

@@ -20,7 +20,7 @@ def same_site(targets, sources):
     return (targets[:, None] == sources[None]).all(2)
 
 
-def check_fold(fe, layer, matrix, op="sum", dtype="float32", channels=3):
+def check_reduction(fe, layer, matrix, op="sum", dtype="float32", channels=3):
     """Hold `layer(feats)` and its gradient to the "sum", "mean" or "max" that `matrix` selects."""
     rng, matrix = np.random.default_rng(1), np.asarray(matrix, np.float64)
     feats, cotangent = (

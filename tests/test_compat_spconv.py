@@ -42,16 +42,16 @@ def values(x):
 
 @pytest.fixture
 def searches(monkeypatch):
-    """The windows of the neighbour tables built so far."""
+    """The kernel geometries of the neighbour tables built so far."""
     gc.collect()
-    windows, between = [], NeighbourTable.between
+    geometries, between = [], NeighbourTable.between
 
-    def counted(sources, targets, window, search):
-        windows.append(window)
-        return between(sources, targets, window, search)
+    def counted(sources, targets, geometry, search):
+        geometries.append(geometry)
+        return between(sources, targets, geometry, search)
 
     monkeypatch.setattr(NeighbourTable, "between", counted)
-    return windows
+    return geometries
 
 
 @pytest.mark.parametrize("weights", ["own weights", "our weights"])
@@ -123,7 +123,7 @@ def test_a_network_builds_each_map_once_and_frees_it(searches):
         assert len(sites._live) == before
     finally:
         gc.enable()
-    assert sorted(window.kernel[0] for window in searches) == [2, 2, 3, 3, 3, 5]
+    assert sorted(geometry.kernel[0] for geometry in searches) == [2, 2, 3, 3, 3, 5]
 
 
 def test_held_indices_keep_only_a_few_maps():

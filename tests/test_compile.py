@@ -96,7 +96,7 @@ def test_a_submanifold_stack_is_one_graph_for_every_size(searches, built, dtype)
                 actual = results(whole, model, x)
             else:
                 actual = results(
-                    lambda x, twin=twin: from_parts(x.feats, twin._geometry._coords), model, x
+                    lambda x, twin=twin: from_parts(x.feats, twin._coordinates._coords), model, x
                 )
         assert len(searches) == 1
         assert_close(actual, results(residual, model, x))

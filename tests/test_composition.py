@@ -152,10 +152,13 @@ class EveryPlan(sparse3d.SparseModule):
     def __init__(self):
         super().__init__()
         self.down, self.up = sparse3d.SparseDownsample(2), sparse3d.SparseUpsample(2)
-        self.fold, self.unfold = sparse3d.SparseSpatial2Channel(), sparse3d.SparseChannel2Spatial()
+        self.to_channel, self.to_space = (
+            sparse3d.SparseSpatial2Channel(),
+            sparse3d.SparseChannel2Spatial(),
+        )
 
     def forward(self, x):
-        x = x + self.up(self.down(x)) + self.unfold(self.fold(x))
+        x = x + self.up(self.down(x)) + self.to_space(self.to_channel(x))
         x = sparse3d.sparse_add(
             x, sparse3d.sparse_prune(sparse3d.sparse_sort(x), x.feats[:, 0] > 1)
         )

@@ -27,7 +27,7 @@ ALL_KERNELS = [
         for precision in ("float16", "bfloat16", "float32", "float64")
         for kernel in (
             *(f"{name} {precision}" for name in (*PRODUCTS, "depthwise", "depthwise_gradient")),
-            *(f"fold_rows {precision} {op}" for op in ("sum", "max", "weighted", "tied")),
+            *(f"reduce_rows {precision} {op}" for op in ("sum", "max", "weighted", "tied")),
         )
     ),
 ]
@@ -40,10 +40,10 @@ KERNELS = {
         "weight_gradient float16",
         "depthwise bfloat16",
         "depthwise_gradient float32",
-        "fold_rows float32 weighted",
+        "reduce_rows float32 weighted",
     ],
     "linux-arm": ["gather_multiply float64", "depthwise float16"],
-    "baseline-x86": ["gather_multiply bfloat16", "fold_rows float16 sum"],
+    "baseline-x86": ["gather_multiply bfloat16", "reduce_rows float16 sum"],
 }
 if os.environ.get("SPARSE3D_TEST_ALL_KERNELS") == "1":
     KERNELS = dict.fromkeys(TARGETS, ALL_KERNELS)

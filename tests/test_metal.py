@@ -18,7 +18,7 @@ from sparse3d_shared._backends import choice
 from sparse3d_shared._backends import first_run as _first_run
 from sparse3d_shared._backends.metal import backend, kernels
 from sparse3d_shared._cli import self_check
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from strategies import geometries, site_arrays
 
 pytestmark = pytest.mark.skipif(COMPILER is None, reason="the emulator needs Linux and g++")
@@ -224,7 +224,7 @@ def test_maps_without_numba_warn_once(fe, metal, monkeypatch):
 def test_a_wrong_shape_never_reaches_a_kernel(fe, metal):
     x, weight = fe.sparse([1, 2], line(0, 1)), fe.array(np.ones((1, 1, 27, 1)), "float32")
     chosen = import_module(f"{fe.api.__name__}._backends").backend_for(x.feats)
-    table = x._sites.submanifold_map(Window.submanifold(3), chosen.search).table
+    table = x._sites.submanifold_map(KernelGeometry.submanifold(3), chosen.search).table
     with pytest.raises(ValueError, match=r"shape \(2, 1\), got \(1, 1\)"):
         chosen.gather_multiply(x.feats[:1], weight, None, table, False)
     with pytest.raises(ValueError, match=r"shape \(2, 1\), got \(1, 1\)"):
@@ -244,7 +244,7 @@ def test_an_old_pytorch_warns(fe, first_run, monkeypatch):
     [
         ("if (column < columns) {", "if (column <= columns) {", "AddressSanitizer"),
         ("      threadgroup_barrier(mem_flags::mem_threadgroup);\n    }", "}", "differs"),
-        ("if (count == 0) {", "if (count == 0 || team == 3) {", "missed a barrier"),
+        ("if (count == 0) {", "if (count == 0 || simd_group_id == 3) {", "missed a barrier"),
         ("sums[ROWS * SUM_PITCH]", "sums[4 * ROWS * SUM_PITCH]", "threadgroup memory"),
     ],
 )

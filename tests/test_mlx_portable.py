@@ -14,7 +14,7 @@ from oracle import check_layer, line, random_sites
 from sparse3d_shared import use_backend
 from sparse3d_shared._backends import host_search
 from sparse3d_shared._backends.choice import BackendBroken
-from sparse3d_shared._backends.tap_batches import plan_steps
+from sparse3d_shared._backends.tap_batches import plan_tap_batches
 
 mx = pytest.importorskip("mlx.core")
 
@@ -29,16 +29,16 @@ def fe():
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 9), st.integers(0, 99))
-def test_steps_cover_each_pair_once(rows, taps, most_taps, seed):
+def test_tap_batches_cover_each_pair_once(rows, taps, most_taps, seed):
     rng = np.random.default_rng(seed)
     present = rng.random((rows, taps)) < rng.uniform(-0.2, 1.2, taps)
     entries = np.where(present, rng.integers(0, 50, (rows, taps)), -1).astype(np.int32)
     rebuilt = np.full_like(entries, -1)
-    for step in plan_steps(entries, most_taps):
-        assert len(step.taps) <= most_taps
-        assert step.sources.size - len(step.taps) <= 1.25 * present[:, step.taps].sum()
-        assert (rebuilt[:, step.taps] == -1).all()
-        rebuilt[:, step.taps] = np.append(step.sources.ravel()[:-1], -1)[step.slots].T
+    for batch in plan_tap_batches(entries, most_taps):
+        assert len(batch.taps) <= most_taps
+        assert batch.sources.size - len(batch.taps) <= 1.25 * present[:, batch.taps].sum()
+        assert (rebuilt[:, batch.taps] == -1).all()
+        rebuilt[:, batch.taps] = np.append(batch.sources.ravel()[:-1], -1)[batch.slots].T
     np.testing.assert_array_equal(rebuilt, entries)
 
 
@@ -46,8 +46,8 @@ def test_steps_cover_each_pair_once(rows, taps, most_taps, seed):
 @pytest.mark.parametrize(
     ("channels", "groups"), [((5, 3), 1), ((4, 8), 4), ((8, 4), 4), ((4, 6), 2)]
 )
-def test_many_small_steps(fe, monkeypatch, channels, groups, dtype):
-    monkeypatch.setattr(portable, "_STEP_ELEMENTS", 256)
+def test_many_small_tap_batches(fe, monkeypatch, channels, groups, dtype):
+    monkeypatch.setattr(portable, "_BATCH_ELEMENTS", 256)
     coords = random_sites(np.random.default_rng(0), 150)
     check_layer(fe, coords, channels, 3, dtype=dtype, groups=groups)
     check_layer(fe, coords, channels, 2, True, dtype, groups=groups, stride=2)
@@ -79,7 +79,7 @@ def test_no_scatter_and_nothing_is_evaluated(fe):
 
 @pytest.mark.parametrize("transform", [None, mx.compile])
 def test_scratch_memory_does_not_grow_with_the_rows(fe, monkeypatch, transform):
-    monkeypatch.setattr(portable, "_STEP_ELEMENTS", 1 << 15)
+    monkeypatch.setattr(portable, "_BATCH_ELEMENTS", 1 << 15)
     x = fe.SparseTensor(mx.ones((200_000, 16)), mx.array(line(*range(200_000))))
     weight = mx.ones((16, 3, 1, 1, 16))
     mx.eval(x.feats, weight)

@@ -1,4 +1,4 @@
-"""Pooling over windows and samples, and the fold that every layer without weights runs on."""
+"""Pooling over windows and samples, and the row reduction under every layer without weights."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sparse3d
 from conftest import front_end
 from oracle import DenseConvolution, brute_force_table, line, random_sites
-from row_oracle import DTYPES, awkward_sites, check_fold
+from row_oracle import DTYPES, awkward_sites, check_reduction
 from strategies import geometries, site_arrays
 
 POOLS = {"max": "SparseMaxPool3d", "mean": "SparseAvgPool3d"}
@@ -25,12 +25,12 @@ def check_pools(fe, coords, kernel, options, extent=None, **precision):
     for op, name in POOLS.items():
         pool = getattr(fe, name)(kernel, **options)
         assert_array_equal(fe.numpy(pool(x).coords), dense.out_coords)
-        check_fold(fe, lambda f, pool=pool: pool(x.replace(f)).feats, matrix, op, **precision)
+        check_reduction(fe, lambda f, pool=pool: pool(x.replace(f)).feats, matrix, op, **precision)
 
 
 @settings(max_examples=15)
 @given(site_arrays(max_size=25), geometries())
-def test_any_window(fe, backend, coords, geometry):
+def test_any_geometry(fe, backend, coords, geometry):
     check_pools(fe, coords, *geometry)
 
 
@@ -76,7 +76,7 @@ def test_an_inverse_convolution_undoes_pooling(fe):
 def test_global_pooling(fe, backend, op, rows, dtype):
     coords, pool = awkward_sites(rows), getattr(fe, GLOBAL[op])()
     x, matrix = fe.sparse(np.zeros(rows), coords, (4,)), coords[:, 0] == np.arange(4)[:, None]
-    check_fold(fe, lambda feats: pool(x.replace(feats)), matrix, op, dtype)
+    check_reduction(fe, lambda feats: pool(x.replace(feats)), matrix, op, dtype)
 
 
 @pytest.mark.parametrize("op", GLOBAL)

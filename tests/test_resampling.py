@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 from oracle import line, triple
-from row_oracle import DTYPES, awkward_sites, check_fold, same_site
+from row_oracle import DTYPES, awkward_sites, check_reduction, same_site
 
 GOLDEN = Path(__file__).parent / "golden"
 PAIRS = [("SparseDownsample", "SparseUpsample"), ("SparseSpatial2Channel", "SparseChannel2Spatial")]
@@ -58,13 +58,13 @@ def test_against_matrices(fe, backend, rows, factor, dtype):
         return layer
 
     for mode in ("mean", "max"):
-        check_fold(fe, on(x, "SparseDownsample", mode), children, mode, dtype)
-    check_fold(fe, on(x, "SparseSpatial2Channel"), flat_slots, dtype=dtype)
-    down, folded = fe.SparseDownsample(factor)(x), fe.SparseSpatial2Channel(factor)(x)
-    check_fold(fe, on(down, "SparseUpsample"), children.T, dtype=dtype)
-    unfold = on(folded, "SparseChannel2Spatial", width=3 * sizes.prod())
-    check_fold(fe, unfold, flat_slots.T, dtype=dtype)
-    for coarse in (down, folded):
+        check_reduction(fe, on(x, "SparseDownsample", mode), children, mode, dtype)
+    check_reduction(fe, on(x, "SparseSpatial2Channel"), flat_slots, dtype=dtype)
+    down, stacked = fe.SparseDownsample(factor)(x), fe.SparseSpatial2Channel(factor)(x)
+    check_reduction(fe, on(down, "SparseUpsample"), children.T, dtype=dtype)
+    to_space = on(stacked, "SparseChannel2Spatial", width=3 * sizes.prod())
+    check_reduction(fe, to_space, flat_slots.T, dtype=dtype)
+    for coarse in (down, stacked):
         assert_array_equal(fe.numpy(coarse.get_spatial_cache("subdivision")), slots.any(2))
 
 

@@ -12,7 +12,7 @@ import sparse3d
 from frontends import FRONT_ENDS, INSTALLED
 from oracle import line, random_sites
 from processes import ROOT, run_python
-from sparse3d_shared._backends.cpu.threads import OpenMPTeam
+from sparse3d_shared._backends.cpu.threads import OpenMPThreads
 
 # Prints the backend and the result for the line of three voxels, after one big threaded layer.
 SCRIPT = """
@@ -122,8 +122,8 @@ def test_several_threads_share_one_tensor(fe):
 
 
 def test_thread_count_follows_pytorch_and_changes_no_bit(monkeypatch):
-    rng, requested, run = np.random.default_rng(0), [], OpenMPTeam.run
-    monkeypatch.setattr(OpenMPTeam, "run", lambda *args: (requested.append(args[2]), run(*args)))
+    rng, requested, run = np.random.default_rng(0), [], OpenMPThreads.run
+    monkeypatch.setattr(OpenMPThreads, "run", lambda *args: (requested.append(args[2]), run(*args)))
     coords = torch.from_numpy(random_sites(rng, 20000, (30, 30, 30)))
     leaves = [torch.randn(shape, requires_grad=True) for shape in [(20000, 8), (8, 3, 3, 3, 8)]]
     results, original = set(), torch.get_num_threads()
@@ -148,9 +148,10 @@ import numpy as np, sparse3d_shared
 from sparse3d_shared._backends.cpu import jobs, load_kernels, search, threads
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.sites import SiteSet
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 index = SiteSet(HOST, np.int32([[0, 0, 0, 0], [0, 0, 0, 1]])).index
-table = load_kernels().search(threads.Team(lambda: 1), index, index, Window.submanifold((1, 1, 3)))
+geometry = KernelGeometry.submanifold((1, 1, 3))
+table = load_kernels().search(threads.Threads(lambda: 1), index, index, geometry)
 print(table.tolist(), jobs.compiled(search._search_kernel).cache_hits, sparse3d_shared.__file__)
 """
 

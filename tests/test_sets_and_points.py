@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sparse3d
 from oracle import line, random_sites
-from row_oracle import DTYPES, awkward_sites, check_fold, same_site
+from row_oracle import DTYPES, awkward_sites, check_reduction, same_site
 from sparse3d._arrays.framework import TORCH
 from sparse3d._arrays.plan_ops import DevicePlanOps
 from strategies import site_arrays
@@ -22,7 +22,9 @@ def check_placing(fe, function, coords, expected, dtype):
     y = function(x)
     assert_array_equal(fe.numpy(y.coords), expected)
     assert (len(y), y._scale) == (4, (2, 2, 2))
-    check_fold(fe, lambda f: function(x.replace(f)).feats, same_site(expected, coords), dtype=dtype)
+    check_reduction(
+        fe, lambda f: function(x.replace(f)).feats, same_site(expected, coords), dtype=dtype
+    )
 
 
 @pytest.mark.parametrize(("rows", "dtype"), SIZES)
@@ -77,7 +79,7 @@ def test_reading_at_points(fe, backend, mode, rows, dtype):
     positions, samples = grid.reshape(-1, 3).astype(np.float64), np.repeat(np.arange(4), 100)
     x, size = fe.sparse(np.zeros(rows), coords, (4,)), np.array([0.5, 2, 1])
     options = {"origin": 8.0, "batch": samples, "mode": mode}
-    check_fold(
+    check_reduction(
         fe,
         lambda feats: fe.devoxelize(x.replace(feats), positions * size + 8, size, **options),
         interpolation(coords, samples, positions, mode),
@@ -87,7 +89,7 @@ def test_reading_at_points(fe, backend, mode, rows, dtype):
     inside = ((coords[:, 1:] >= 0) & (coords[:, 1:] < (3, 4, 2))).all(1, keepdims=True)
     cells = np.trunc(positions) if mode == "nearest" else positions
     arguments = x.coords, (4, 3, 3, 4, 2), fe.array(grid), mode
-    check_fold(
+    check_reduction(
         fe,
         lambda feats: fe.grid_sample_3d(feats, *arguments).reshape(400, 3),
         interpolation(np.where(inside, coords, 9), samples, cells, mode),

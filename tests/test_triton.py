@@ -120,8 +120,8 @@ def test_the_script_writes_the_table_as_it_stands():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_portable_as_it_runs_on_tensor_cores(monkeypatch, dtype):
-    monkeypatch.setattr(portable, "_unfolds", lambda feats, groups: feats.itemsize == 2)
-    monkeypatch.setattr(portable, "_UNFOLDED_ELEMENTS", 20_000)
+    monkeypatch.setattr(portable, "_uses_im2col", lambda feats, groups: feats.itemsize == 2)
+    monkeypatch.setattr(portable, "_IM2COL_ELEMENTS", 20_000)
     fe, coords = Torch(), random_sites(np.random.default_rng(0), 200)
     with fe.use_backend("portable"):
         check_layer(fe, coords, (19, 7), 3, dtype=dtype)

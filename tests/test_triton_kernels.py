@@ -27,7 +27,7 @@ from sparse3d._backends.triton import (
 from sparse3d._backends.triton.cards import Card
 from sparse3d_shared._backends import choice, first_run
 from sparse3d_shared._core.plan_ops import HOST
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourTable, search_sorted
 from sparse3d_shared._geometry.site_rules import Covering
 from sparse3d_shared._geometry.sites import SiteSet
@@ -49,7 +49,11 @@ def sites(count, extent=(4, 4, 4)):
 
 def table_of(coords, kernel=3):
     search = loader.load(fe.array([1.0], "float32")).search
-    return SiteSet(OPS, OPS.adopt(coords)).submanifold_map(Window.submanifold(kernel), search).table
+    return (
+        SiteSet(OPS, OPS.adopt(coords))
+        .submanifold_map(KernelGeometry.submanifold(kernel), search)
+        .table
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,19 +116,19 @@ def test_offsets_past_2_to_the_31(monkeypatch):
 @example(line(0, 5, 7), ((5, 1, 1), {"stride": 6, "padding": 0, "dilation": 4}), 20 - 2**31)
 def test_sites_and_tables_equal_the_shared_layers(coords, geometry, offset):
     coords = coords + np.int32([0, *[offset] * 3])
-    rule = Covering(Window.strided(geometry[0], **geometry[1]))
+    rule = Covering(KernelGeometry.strided(geometry[0], **geometry[1]))
     host, ours = SiteSet(HOST, coords), SiteSet(OPS, OPS.adopt(coords))
     assert ours.index.keys.tolist() == host.index.keys.tolist()
-    same = Window.submanifold(rule.window.kernel, rule.window.dilation)
+    same = KernelGeometry.submanifold(rule.geometry.kernel, rule.geometry.dilation)
     expected = search_sorted(host.index, host.index, same)
     assert planning.search(ours.index, ours.index, same).tolist() == expected.tolist()
     child = host.child(rule)
     if len(child):
         box = child.index.box
-        keys = planning.covering_keys(box, ours.coords, rule.window)
+        keys = planning.covering_keys(box, ours.coords, rule.geometry)
         assert planning.coords(box, keys).tolist() == child.coords.tolist()
-        entries = planning.search(ours.index, ours.child(rule).index, rule.window)
-        table = NeighbourTable.between(host.index, child.index, rule.window, search_sorted)
+        entries = planning.search(ours.index, ours.child(rule).index, rule.geometry)
+        table = NeighbourTable.between(host.index, child.index, rule.geometry, search_sorted)
         assert entries.tolist() == table.entries.tolist()
         transposed = planning.transposed(entries, len(coords))
         assert transposed.tolist() == table.transposed().entries.tolist()
@@ -132,9 +136,9 @@ def test_sites_and_tables_equal_the_shared_layers(coords, geometry, offset):
 
 def test_output_sites_clipped_and_merged_from_chunks(monkeypatch):
     monkeypatch.setattr(planning, "_CANDIDATES_PER_SORT", 100)
-    coords, rule = sites(40, (90, 90, 3)), Covering(Window.strided(3, 2, 0))
+    coords, rule = sites(40, (90, 90, 3)), Covering(KernelGeometry.strided(3, 2, 0))
     child = SiteSet(HOST, coords, extent=(90, 90, 3)).child(rule).index
-    keys = planning.covering_keys(child.box, OPS.adopt(coords), rule.window)
+    keys = planning.covering_keys(child.box, OPS.adopt(coords), rule.geometry)
     assert keys.tolist() == child.keys.tolist()
 
 
@@ -182,7 +186,9 @@ def test_waits_for_the_device(order, waits):
     site_set, weight, ours = SiteSet(OPS, coords), feats.new_ones(1, 1, 3, 1), loader.load(feats)
     for expected in (waits, []):
         with HostReads() as reads:
-            table = site_set.submanifold_map(Window.submanifold((3, 1, 1)), ours.search).table
+            table = site_set.submanifold_map(
+                KernelGeometry.submanifold((3, 1, 1)), ours.search
+            ).table
             ours.gather_multiply(feats, weight, None, table, False)
             ours.weight_gradient(feats, feats, table, 1)
         assert reads.sizes == expected

@@ -1,4 +1,4 @@
-"""Folding rows over a `RowMap`, differentiable to any order."""
+"""Reducing rows over a `RowMap`, differentiable to any order."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._backends.row_reduce import fold_kernel, fold_stock, max_derivative
+from sparse3d_shared._backends.row_reduce import (
+    max_derivative,
+    reduce_rows_portable,
+    reduction_kernel,
+)
 from sparse3d_shared._geometry.row_maps import RowMap
 
 from .._arrays.framework import TORCH
@@ -14,18 +18,18 @@ from .._backends import backend_for
 from .._backends.portable import PORTABLE
 
 
-def fold(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
+def reduce_rows(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
     """The "sum" or "max" of the (N, *C) features that each target of `rows` lists."""
     if not feats.is_floating_point() or feats.itemsize < 2:
-        return fold_stock(TORCH, op, rows, feats)
-    kernel = fold_kernel(TORCH, PORTABLE if feats.is_meta else backend_for(feats))
+        return reduce_rows_portable(TORCH, op, rows, feats)
+    kernel = reduction_kernel(TORCH, PORTABLE if feats.is_meta else backend_for(feats))
     if feats.ndim == 2:
-        return _Fold.apply(kernel, op, rows, feats)
+        return _ReduceRows.apply(kernel, op, rows, feats)
     flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
-    return _Fold.apply(kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
+    return _ReduceRows.apply(kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
 
 
-class _Fold(torch.autograd.Function):
+class _ReduceRows(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -42,7 +46,7 @@ class _Fold(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         def again(op: str, rows: RowMap, *operands: torch.Tensor) -> torch.Tensor:
-            return _Fold.apply(ctx.kernel, op, rows, *operands)
+            return _ReduceRows.apply(ctx.kernel, op, rows, *operands)
 
         saved = ctx.saved_tensors
         if ctx.op == "max":

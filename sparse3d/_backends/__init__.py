@@ -30,7 +30,7 @@ def backend_for(feats: torch.Tensor) -> Backend:
 
 
 def fused_step(device: torch.device, step: str, *operands: Any) -> torch.Tensor | None:
-    """A planning step by its Triton kernel, or None where stock operations must do it."""
+    """A planning step by its Triton kernel, or None where portable operations must do it."""
     forced = forced_backend()
     if forced not in (None, "triton"):
         return None

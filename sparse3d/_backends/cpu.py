@@ -9,7 +9,7 @@ import torch
 from sparse3d_shared._backends.choice import Backend, BackendUnfit
 from sparse3d_shared._backends.cpu.backend import CpuBackend
 from sparse3d_shared._backends.cpu.memory import aligned_empty
-from sparse3d_shared._backends.cpu.threads import OpenMPTeam
+from sparse3d_shared._backends.cpu.threads import OpenMPThreads
 
 from .._arrays.bridge import to_numpy
 from .._arrays.framework import TORCH
@@ -26,8 +26,8 @@ def load(device: torch.device) -> Backend:
 
 @functools.cache
 def _instance() -> CpuBackend:
-    team = OpenMPTeam(torch.get_num_threads, torch._C.__file__)
-    return CpuBackend(TORCH, team, to_numpy, _new_output)
+    threads = OpenMPThreads(torch.get_num_threads, torch._C.__file__)
+    return CpuBackend(TORCH, threads, to_numpy, _new_output)
 
 
 def _new_output(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Convolution in stock PyTorch operations, on any device."""
+"""Convolution in ordinary PyTorch operations, on any device."""
 
 import functools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import torch
 
 from sparse3d_shared._backends.host_search import search_on_host
 from sparse3d_shared._core.plan_ops import HOST, PlanArray
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.keys import SiteIndex
 from sparse3d_shared._geometry.neighbours import NeighbourTable, search_sorted
 
@@ -16,7 +16,7 @@ from .._arrays.framework import TORCH
 # Bounds scratch memory. Some AMD cards also return NaN from products over far more rows.
 _CHUNK_ROWS = 1 << 15
 _GPU_CHUNK_ROWS = 100_000
-_UNFOLDED_ELEMENTS = 1 << 26
+_IM2COL_ELEMENTS = 1 << 26
 
 _Pairs = list[tuple[int, torch.Tensor, torch.Tensor]]
 
@@ -24,9 +24,9 @@ _Pairs = list[tuple[int, torch.Tensor, torch.Tensor]]
 class _Portable:
     name = "portable"
 
-    def search(self, sources: SiteIndex, targets: SiteIndex, window: Window) -> PlanArray:
+    def search(self, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> PlanArray:
         find = search_on_host if sources.ops == HOST else search_sorted
-        return find(sources, targets, window)
+        return find(sources, targets, geometry)
 
     def gather_multiply(
         self,
@@ -37,8 +37,8 @@ class _Portable:
         mirrored: bool,
     ) -> torch.Tensor:
         groups, group_out = weight.shape[:2]
-        if _unfolds(feats, groups):
-            return _unfolded_multiply(feats, weight.flip(2) if mirrored else weight, bias, table)
+        if _uses_im2col(feats, groups):
+            return _im2col_multiply(feats, weight.flip(2) if mirrored else weight, bias, table)
         by_tap = TORCH.widened(weight).permute(2, 0, 3, 1)
         out = feats.new_empty((table.target_count, groups * group_out))
         for rows, pairs in _chunks(table, feats):
@@ -60,9 +60,9 @@ class _Portable:
         sums = TORCH.widened(source_feats[:0]).new_zeros(
             (groups, target_feats.shape[1] // groups, table.taps, source_feats.shape[1] // groups)
         )
-        if _unfolds(source_feats, groups):
-            for rows, unfolded in _unfolded(source_feats, table):
-                sums += _wide_product(target_feats[rows].T, unfolded).view_as(sums)
+        if _uses_im2col(source_feats, groups):
+            for rows, columns in _im2col(source_feats, table):
+                sums += _wide_product(target_feats[rows].T, columns).view_as(sums)
             return sums.to(source_feats.dtype)
         for rows, pairs in _chunks(table, source_feats):
             for tap, sources, targets in pairs:
@@ -71,27 +71,27 @@ class _Portable:
         return sums.to(source_feats.dtype)
 
 
-def _unfolds(feats: torch.Tensor, groups: int) -> bool:
+def _uses_im2col(feats: torch.Tensor, groups: int) -> bool:
     """Whether to multiply all taps at once, absent ones too: tensor cores repay that."""
     return feats.is_cuda and feats.itemsize == 2 and groups == 1
 
 
-def _unfolded_multiply(
+def _im2col_multiply(
     feats: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, table: NeighbourTable
 ) -> torch.Tensor:
     matrix = weight[0].flatten(1).T
     out = feats.new_empty((table.target_count, matrix.shape[1]))
-    for rows, unfolded in _unfolded(feats, table):
-        sums = _wide_product(unfolded, matrix)
+    for rows, columns in _im2col(feats, table):
+        sums = _wide_product(columns, matrix)
         out[rows] = sums if bias is None else sums.add_(bias)
     return out
 
 
-def _unfolded(feats: torch.Tensor, table: NeighbourTable) -> Iterator[tuple[slice, torch.Tensor]]:
+def _im2col(feats: torch.Tensor, table: NeighbourTable) -> Iterator[tuple[slice, torch.Tensor]]:
     """Runs of target rows, each with the (rows, K * C) features that it reads."""
     padded = torch.nn.functional.pad(feats, (0, 0, 0, 1))
     width = table.taps * feats.shape[1]
-    step = max(1, min(_GPU_CHUNK_ROWS, _UNFOLDED_ELEMENTS // width))
+    step = max(1, min(_GPU_CHUNK_ROWS, _IM2COL_ELEMENTS // width))
     for start in range(0, table.target_count, step):
         rows = slice(start, start + step)
         entries = TORCH.from_plan(table.entries[rows], feats).flatten()

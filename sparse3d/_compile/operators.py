@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sparse3d_shared._backends.choice import Backend
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourMap
 
 from .._autograd.products import own_precision
@@ -66,7 +66,9 @@ def _plan(
     backend, sites = backend_for(feats), sites_of(coords)
     if len(feats) != len(sites):
         raise ValueError(f"feats has {len(feats)} rows but coords has {len(sites)}.")
-    return backend, sites.submanifold_map(Window.submanifold(kernel, dilation), backend.search)
+    return backend, sites.submanifold_map(
+        KernelGeometry.submanifold(kernel, dilation), backend.search
+    )
 
 
 @submanifold_product.register_fake
@@ -83,13 +85,13 @@ def _weight_gradient_shape(outputs: torch.Tensor, inputs: torch.Tensor, *rest: A
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    feats, weight, _, coords, *ctx.window, ctx.backwards = inputs
+    feats, weight, _, coords, *ctx.geometry, ctx.backwards = inputs
     ctx.save_for_backward(feats, weight, coords)
 
 
 def _product_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     feats, weight, coords = ctx.saved_tensors
-    where, groups = (coords, *ctx.window), weight.shape[0]
+    where, groups = (coords, *ctx.geometry), weight.shape[0]
     grads: list[torch.Tensor | None] = [None] * 7
     if ctx.needs_input_grad[0]:
         grads[0] = submanifold_product(grad, weight.swapaxes(1, 3), None, *where, not ctx.backwards)
@@ -104,14 +106,14 @@ def _product_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
 
 def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.window = inputs[3:5]
+    ctx.geometry = inputs[3:5]
 
 
 def _weight_gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     outputs, inputs, coords = ctx.saved_tensors
     return (
-        submanifold_product(inputs, grad, None, coords, *ctx.window, False),
-        submanifold_product(outputs, grad.swapaxes(1, 3), None, coords, *ctx.window, True),
+        submanifold_product(inputs, grad, None, coords, *ctx.geometry, False),
+        submanifold_product(outputs, grad.swapaxes(1, 3), None, coords, *ctx.geometry, True),
         *[None] * 4,
     )
 

@@ -10,7 +10,7 @@ import torch
 
 from sparse3d_shared._core.tracing import Function, Tracer
 from sparse3d_shared._geometry.sites import SiteSet
-from sparse3d_shared._tensors.coordinates import Geometry
+from sparse3d_shared._tensors.coordinates import Coordinates
 
 from .._arrays.framework import TORCH
 
@@ -20,7 +20,7 @@ _RECENT_SITE_SETS = 8
 TRACES_TENSORS = not torch.__version__.startswith("2.5.")
 _UPGRADE = "PyTorch 2.5 cannot keep sparse3d's tensors in one graph. Upgrade it, or omit fullgraph."
 
-_geometries: weakref.WeakValueDictionary[int, Geometry] = weakref.WeakValueDictionary()
+_by_array: weakref.WeakValueDictionary[int, Coordinates] = weakref.WeakValueDictionary()
 _recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
 _recent_lock = threading.RLock()
 
@@ -40,18 +40,18 @@ class TorchTracer(Tracer):
             return _call_with_dynamo_off(function, *args, **kwargs)
         return function(*args, **kwargs)
 
-    def notice(self, geometry: Geometry, coords: Any) -> None:
-        if geometry.framework is not TORCH:
+    def notice(self, coordinates: Coordinates, coords: Any) -> None:
+        if coordinates.framework is not TORCH:
             return
         if coords is None:
-            coords = geometry.sites().coords
+            coords = coordinates.sites().coords
             # A storage of its own: one that the site set held would never leave `_recent`.
             coords = (
                 coords.clone() if isinstance(coords, torch.Tensor) else torch.from_numpy(coords)
             )
-        geometry.traced_coords = coords
+        coordinates.traced_coords = coords
         if not self.is_tracing():
-            _geometries[id(coords)] = geometry
+            _by_array[id(coords)] = coordinates
 
 
 def explained_if_untraceable(copy: Function) -> Function:
@@ -73,15 +73,15 @@ def _break_graph(context: Any) -> None:
 
 def sites_of(coords: torch.Tensor) -> SiteSet:
     """The site set of a sparse tensor with these coords, else of a recent call, else a new one."""
-    geometry, storage = _geometries.get(id(coords)), coords.untyped_storage()
-    if geometry is not None and geometry.traced_coords is not coords:
-        geometry = None
+    coordinates, storage = _by_array.get(id(coords)), coords.untyped_storage()
+    if coordinates is not None and coordinates.traced_coords is not coords:
+        coordinates = None
     sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
-    if geometry is not None and geometry.has_sites:
-        sites = geometry.sites()
+    if coordinates is not None and coordinates.has_sites:
+        sites = coordinates.sites()
     # By content: a compiled graph reuses buffers and does not count their versions.
     elif sites is None or not ops.equal(sites.coords, TORCH.to_plan(coords)):
-        sites = (geometry or Geometry(TORCH, coords)).sites()
+        sites = (coordinates or Coordinates(TORCH, coords)).sites()
     with _recent_lock:
         _recent.pop(storage, None)
         _recent[storage] = sites

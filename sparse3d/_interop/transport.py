@@ -16,7 +16,7 @@ from sparse3d_shared._core.cache import Cache
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.keys import SiteIndex
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
-from sparse3d_shared._tensors.coordinates import Geometry
+from sparse3d_shared._tensors.coordinates import Coordinates
 from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.storage import load_sites, store_sites
 
@@ -37,7 +37,7 @@ def _send_tensor(x: SparseBase) -> Any:
     with contextlib.suppress(*_BAD_INPUT):
         if x._sites.ops != HOST:
             return x.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    # The geometry goes as an object of its own, so tensors that share it send it once.
+    # The coordinates go as an object of their own, so tensors that share them send them once.
     return _receive_tensor, (type(x), x.__dict__)
 
 
@@ -57,13 +57,13 @@ class _MapPickler(pickle.Pickler):
         return Cache, ({key: item for key, item in value.items() if isinstance(item, kinds)},)
 
 
-def _send_geometry(geometry: Geometry) -> Any:
-    declared = geometry.batch_size, geometry.extent, geometry.min_batch_size
+def _send_coordinates(coordinates: Coordinates) -> Any:
+    declared = coordinates.batch_size, coordinates.extent, coordinates.min_batch_size
     try:
-        sites = geometry.sites()
+        sites = coordinates.sites()
         stored = store_sites(TORCH, sites, torch.empty(0, device="cpu"))
     except _BAD_INPUT:
-        return _receive_coords, (geometry._coords, *declared)
+        return _receive_unchecked, (coordinates._coords, *declared)
     buffers: list[pickle.PickleBuffer] = []
     outline = io.BytesIO()
     _MapPickler(outline, 5, buffer_callback=buffers.append).dump(sites.cache)
@@ -75,21 +75,21 @@ def _send_geometry(geometry: Geometry) -> Any:
     arrays = torch.empty(end, dtype=torch.uint8, device="cpu")
     for span, buffer in zip(spans, buffers, strict=True):
         arrays.numpy()[span] = np.frombuffer(buffer.raw(), np.uint8)
-    return _receive_geometry, (stored, outline.getvalue(), arrays, spans, declared)
+    return _receive_coordinates, (stored, outline.getvalue(), arrays, spans, declared)
 
 
-def _receive_coords(*arguments: Any) -> Geometry:
-    return Geometry(TORCH, *arguments)
+def _receive_unchecked(*arguments: Any) -> Coordinates:
+    return Coordinates(TORCH, *arguments)
 
 
-def _receive_geometry(
+def _receive_coordinates(
     stored: dict[str, Any], outline: bytes, arrays: torch.Tensor, spans: list[slice], declared: Any
-) -> Geometry:
+) -> Coordinates:
     sites = load_sites(TORCH, stored)
     sites.cache = pickle.loads(outline, buffers=[arrays.numpy()[span].data for span in spans])
-    geometry = Geometry.on(TORCH, sites)
-    geometry.batch_size, geometry.extent, geometry.min_batch_size = declared
-    return geometry
+    coordinates = Coordinates.on(TORCH, sites)
+    coordinates.batch_size, coordinates.extent, coordinates.min_batch_size = declared
+    return coordinates
 
 
-ForkingPickler.register(Geometry, _send_geometry)
+ForkingPickler.register(Coordinates, _send_coordinates)

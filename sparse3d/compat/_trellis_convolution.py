@@ -38,14 +38,14 @@ class _SpconvWeights(SparseConvolution):
             # As in spconv, the stride and dilation are those of the layer that is undone.
             if sites.link is None:
                 raise ValueError("An inverse convolution must follow a strided one; x has none.")
-            undone, weight = sites.link.rule.window, self.weight.swapaxes(0, 4)
+            undone, weight = sites.link.rule.geometry, self.weight.swapaxes(0, 4)
             return native.sparse_inverse_conv3d(
                 x, weight, self.bias, undone.stride, undone.dilation, self.indice_key
             )
         # TRELLIS gives spconv the grid that just holds the sites, which clips the output.
         x = x._on(x.feats, sites.variant(sites.spatial_shape, sites.link))
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
-        return native.sparse_conv3d(x, self.weight, self.bias, *geometry)
+        settings = self.stride, self.dilation, self.padding, self.indice_key
+        return native.sparse_conv3d(x, self.weight, self.bias, *settings)
 
 
 class _TorchsparseWeights(nn.Module):

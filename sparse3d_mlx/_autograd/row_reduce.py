@@ -1,4 +1,4 @@
-"""Folding rows over a `RowMap`, differentiable to any order."""
+"""Reducing rows over a `RowMap`, differentiable to any order."""
 
 import functools
 import math
@@ -7,31 +7,37 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from sparse3d_shared._backends.row_reduce import fold_kernel, fold_stock, max_derivative
+from sparse3d_shared._backends.row_reduce import (
+    max_derivative,
+    reduce_rows_portable,
+    reduction_kernel,
+)
 from sparse3d_shared._geometry.row_maps import RowMap
 
 from .._arrays.framework import MLX
 from .._backends import backend_for
 
 
-def fold(op: str, rows: RowMap, feats: mx.array) -> mx.array:
+def reduce_rows(op: str, rows: RowMap, feats: mx.array) -> mx.array:
     """The "sum" or "max" of the (N, *C) features that each target of `rows` lists."""
     if not MLX.is_floating(feats):
-        return fold_stock(MLX, op, rows, feats)
+        return reduce_rows_portable(MLX, op, rows, feats)
     flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
-    folded = _fold(fold_kernel(MLX, backend_for(feats)), op, rows, flat)
-    return folded.reshape(rows.target_count, *feats.shape[1:])
+    reduced = _reduce(reduction_kernel(MLX, backend_for(feats)), op, rows, flat)
+    return reduced.reshape(rows.target_count, *feats.shape[1:])
 
 
-def _fold(kernel: Callable[..., mx.array], op: str, rows: RowMap, *operands: mx.array) -> mx.array:
-    again = functools.partial(_fold, kernel)
+def _reduce(
+    kernel: Callable[..., mx.array], op: str, rows: RowMap, *operands: mx.array
+) -> mx.array:
+    again = functools.partial(_reduce, kernel)
 
     @mx.custom_function
-    def folded(*operands: mx.array) -> mx.array:
+    def reduced(*operands: mx.array) -> mx.array:
         return kernel(op, rows, *operands)
 
     # MLX hands these rules a lone array for one operand, and a sequence for several.
-    @folded.vjp
+    @reduced.vjp
     def pull_back(primals: Any, grad: mx.array, _: mx.array) -> Any:
         if op == "max":
             return max_derivative(MLX, again, rows, mx.stop_gradient(primals), grad, backwards=True)
@@ -40,7 +46,7 @@ def _fold(kernel: Callable[..., mx.array], op: str, rows: RowMap, *operands: mx.
         pulled = again(op, rows.transposed(), grad, primals[2], primals[1])
         return pulled, mx.zeros_like(primals[1]), mx.zeros_like(primals[2])
 
-    @folded.jvp
+    @reduced.jvp
     def push_forward(primals: Any, tangents: Any) -> mx.array:
         if op == "max":
             feats = mx.stop_gradient(primals)
@@ -50,4 +56,4 @@ def _fold(kernel: Callable[..., mx.array], op: str, rows: RowMap, *operands: mx.
         tangent = mx.zeros_like(primals[0]) if tangents[0] is None else tangents[0]
         return again(op, rows, tangent, *primals[1:])
 
-    return cast(mx.array, folded(*operands))
+    return cast(mx.array, reduced(*operands))

@@ -6,8 +6,8 @@ import mlx.core as mx
 
 from sparse3d_shared._backends.choice import Backend, BackendUnfit, forced_backend
 from sparse3d_shared._backends.cpu.backend import CpuBackend
-from sparse3d_shared._backends.cpu.threads import Team, default_thread_count
-from sparse3d_shared._backends.row_reduce import fold_stock
+from sparse3d_shared._backends.cpu.threads import Threads, default_thread_count
+from sparse3d_shared._backends.row_reduce import reduce_rows_portable
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 from sparse3d_shared._geometry.row_maps import RowMap
 
@@ -38,15 +38,15 @@ class _Cpu(CpuBackend):
             return PORTABLE.weight_gradient(target_feats, source_feats, table, groups)
         return super().weight_gradient(target_feats, source_feats, table, groups)
 
-    def fold_rows(self, op: str, rows: RowMap, *operands: mx.array) -> mx.array:
+    def reduce_rows(self, op: str, rows: RowMap, *operands: mx.array) -> mx.array:
         if is_traced(*operands):
-            return fold_stock(MLX, op, rows, *operands)
-        return super().fold_rows(op, rows, *operands)
+            return reduce_rows_portable(MLX, op, rows, *operands)
+        return super().reduce_rows(op, rows, *operands)
 
 
 @functools.cache
 def _instance() -> _Cpu:
-    return _Cpu(MLX, Team(default_thread_count), to_numpy, new_output)
+    return _Cpu(MLX, Threads(default_thread_count), to_numpy, new_output)
 
 
 def load(*operands: mx.array | None) -> Backend:

@@ -1,21 +1,21 @@
-"""Convolution in stock MLX operations, on any device and under any transformation.
+"""Convolution in ordinary MLX operations, on any device and under any transformation.
 
-Both products run in steps of bounded size, and nothing here evaluates an array. MLX keeps the
-arrays of its last hundred or so operations alive, so that many steps' worth is the scratch memory.
+Both products run in batches of bounded size, and nothing here evaluates an array. MLX keeps the
+arrays of its last hundred or so operations alive, and those are the scratch memory.
 """
 
 import mlx.core as mx
 import numpy as np
 
 from sparse3d_shared._backends.host_search import search_on_host
-from sparse3d_shared._backends.tap_batches import plan_steps, tap_pairs
+from sparse3d_shared._backends.tap_batches import plan_tap_batches, tap_pairs
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 
 from .._arrays.bridge import from_numpy
 from .._arrays.framework import MLX
 
-_STEP_ELEMENTS = 1 << 22  # Of a step's largest array.
-_STEP_TAPS = 8  # Fewer would leave more rows to a step, and more sums to add.
+_BATCH_ELEMENTS = 1 << 22  # Of a batch's largest array.
+_BATCH_TAPS = 8  # Fewer would leave more rows to a batch, and more sums to add.
 
 _Runs = list[tuple[slice, list[tuple[mx.array, ...]]]]
 
@@ -36,16 +36,16 @@ class _Portable:
         by_tap = (weight[:, :, ::-1] if mirrored else weight).transpose(2, 0, 1, 3)
         out = mx.zeros((table.target_count, groups * group_out), feats.dtype)
         zeros = MLX.zeros((1, groups * group_out), MLX.widened(feats))
-        for rows, steps in _runs(table, groups, max(group_in, group_out)):
+        for rows, batches in _runs(table, groups, max(group_in, group_out)):
             sums = None
-            for taps, sources, slots in steps:
+            for taps, sources, slots in batches:
                 products = _multiply(_rows(feats, sources), _rows(by_tap, taps))
                 products[-1:] = zeros  # What absent neighbours read.
                 term = _rows(products, slots)
                 term = term.sum(0) if len(term) > 1 else term.squeeze(0)
                 sums = term if sums is None else sums + term
                 # MLX evaluates breadth first, so this keeps the writes to `out` in pace with the
-                # steps. Making a step wait for `out` instead would turn each write into a copy.
+                # batches. Making one wait for `out` instead would turn each write into a copy.
                 (out,) = mx.depends([out], [term])
             sums = zeros if sums is None else sums
             out[rows] = sums if bias is None else sums + bias
@@ -60,7 +60,7 @@ class _Portable:
         for pieces in _pairs(table, groups * max(group_in, group_out)):
             total = None
             for pair in pieces:
-                # Or lazy evaluation would gather for every step at once.
+                # Or lazy evaluation would gather for every batch at once.
                 targets, sources = mx.depends(pair, [latest])
                 term = _outer(_rows(target_feats, targets), _rows(source_feats, sources), groups)
                 latest = total = term if total is None else total + term
@@ -96,25 +96,25 @@ def _outer(left: mx.array, right: mx.array, groups: int) -> mx.array:
     return left.transpose(1, 2, 0) @ right.swapaxes(0, 1)
 
 
-def _rows_per_step(width: int) -> int:
+def _rows_per_batch(width: int) -> int:
     """A power of two, so that layers of similar widths share a plan."""
-    return max(1, _STEP_ELEMENTS >> (width - 1).bit_length())
+    return max(1, _BATCH_ELEMENTS >> (width - 1).bit_length())
 
 
 def _runs(table: NeighbourTable, groups: int, group_width: int) -> _Runs:
-    """Runs of target rows, each with its steps."""
-    slots = _rows_per_step(groups * group_width)
-    # A step's weights are scratch too, so wide layers take few taps and many rows at a time.
+    """Runs of target rows, each with its tap batches."""
+    slots = _rows_per_batch(groups * group_width)
+    # A batch's weights are scratch too, so wide layers take few taps and many rows at a time.
     weight_taps = max(1, slots >> group_width.bit_length())
-    run_rows = max(1, min(slots // min(weight_taps, _STEP_TAPS, table.taps), table.target_count))
+    run_rows = max(1, min(slots // min(weight_taps, _BATCH_TAPS, table.taps), table.target_count))
     most_taps = min(slots // run_rows, weight_taps, table.taps)
 
     def build() -> _Runs:
         runs: _Runs = []
         for start in range(0, table.target_count, run_rows):
             rows = slice(start, start + run_rows)
-            steps = plan_steps(table.entries[rows], most_taps)
-            runs.append((rows, [tuple(map(from_numpy, step)) for step in steps]))
+            batches = plan_tap_batches(table.entries[rows], most_taps)
+            runs.append((rows, [tuple(map(from_numpy, batch)) for batch in batches]))
         return runs
 
     return table.cache.get_or_build(("mlx runs", run_rows, most_taps), build)
@@ -122,7 +122,7 @@ def _runs(table: NeighbourTable, groups: int, group_width: int) -> _Runs:
 
 def _pairs(table: NeighbourTable, width: int) -> list[list[list[mx.array]]]:
     """For each tap, its [targets, sources] in pieces."""
-    length = max(1, min(_rows_per_step(width), table.target_count))
+    length = max(1, min(_rows_per_batch(width), table.target_count))
 
     def pieces(column: np.ndarray) -> list[list[mx.array]]:
         pairs = np.array(tap_pairs(column), np.int32)

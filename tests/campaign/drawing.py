@@ -9,7 +9,7 @@ from oracle import random_sites
 
 from . import convolution_steps, layer_steps, set_steps, tensor_steps
 from .program import DTYPES, Program, Unsuitable
-from .sites import UNIT, Sites, Window, distinct
+from .sites import UNIT, KernelGeometry, Sites, distinct
 
 ALL_STEPS = convolution_steps.STEPS | layer_steps.STEPS | set_steps.STEPS | tensor_steps.STEPS
 # Around the kernels' tiles, panels and blocks, and the taps whose pairs are listed at once.
@@ -35,13 +35,13 @@ def draw_program(seed):
 def _on_few_sites(p):
     p.widths = p.sample([1, 2, 3, 4, 8, 17], 2)
     p.factors = [(2, 2, 2), p.triple(1, 2, 3)]
-    base, other = _window(p, p.triple(1, 2, 3, 3, 4)), _window(p, p.triple(1, 2, 3))
-    # Windows that differ in one field, and one that a resampling layer has too.
-    p.windows = [base, other, base._replace(stride=UNIT, padding=None)]
-    p.windows += [
+    base, other = _geometry(p, p.triple(1, 2, 3, 3, 4)), _geometry(p, p.triple(1, 2, 3))
+    # Geometries that differ in one field, and one that a resampling layer has too.
+    p.geometries = [base, other, base._replace(stride=UNIT, padding=None)]
+    p.geometries += [
         base._replace(**{name: getattr(other, name)}) for name in p.sample(base._fields, 2)
     ]
-    p.windows += [Window(p.factors[0], p.factors[0], p.choice([None, (0, 0, 0)]), UNIT)]
+    p.geometries += [KernelGeometry(p.factors[0], p.factors[0], p.choice([None, (0, 0, 0)]), UNIT)]
     rows = p.choice([0, 1, 2, 5, 12, 12, 30, 30, 30, 60, 60, 120])
     sites = _sites(p, rows, p.triple(2, 4, 5, 8))
     p.add(tensor_steps.source(p, sites, p.choice(p.widths), p.choice(DTYPES[:2] + DTYPES)))
@@ -51,8 +51,8 @@ def _on_few_sites(p):
 
 def _at_the_edges(p):
     p.widths = [max(1, p.choice(EDGE_CHANNELS) + p.randint(-1, 1)) for _ in range(3)]
-    p.windows = [_window(p, p.choice(EDGE_KERNELS)) for _ in range(2)]
-    p.windows += [window._replace(stride=UNIT, padding=None) for window in p.windows]
+    p.geometries = [_geometry(p, p.choice(EDGE_KERNELS)) for _ in range(2)]
+    p.geometries += [geometry._replace(stride=UNIT, padding=None) for geometry in p.geometries]
     p.max_rows, rows = 9000, p.choice(EDGE_ROWS) + p.randint(-1, 1)
     if p.chance(0.8):
         p.backends, p.compares_threads = ("cpu",), True
@@ -61,9 +61,9 @@ def _at_the_edges(p):
     return convolution_steps.STEPS, p.randint(1, 3)
 
 
-def _window(p, kernel):
+def _geometry(p, kernel):
     padding = p.triple(0, 1, 2) if p.chance(0.5) else None
-    return Window(kernel, p.triple(1, 2, 2, 3), padding, p.triple(1, 1, 1, 2, 3))
+    return KernelGeometry(kernel, p.triple(1, 2, 2, 3), padding, p.triple(1, 1, 1, 2, 3))
 
 
 def _sites(p, rows, box):

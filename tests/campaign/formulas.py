@@ -48,7 +48,7 @@ def convolution(table, rows, groups, scatters, inputs_first):
     return Formula(exact)
 
 
-def folding(op, targets, sources, rows):
+def reduction(op, targets, sources, rows):
     """The "sum", "mean" or "max" of the sources paired with each target."""
     targets, sources = torch.as_tensor(targets), torch.as_tensor(sources)
 

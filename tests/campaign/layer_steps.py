@@ -6,64 +6,66 @@ from . import formulas
 from .convolution_steps import with_parameters
 from .formulas import Formula, take
 from .program import Step, require
-from .sites import FLOORING, UNIT, Window, blocks, child, subdivided
+from .sites import FLOORING, UNIT, KernelGeometry, blocks, child, subdivided
 
 EPS = 0.25  # Large, or a few equal rows would magnify rounding errors until any result passed.
 
 
-def _block_window(factor):
-    return Window(factor, factor, (0, 0, 0), UNIT)
+def _block_geometry(factor):
+    return KernelGeometry(factor, factor, (0, 0, 0), UNIT)
 
 
 def coarsen(p):
-    x, factor, mode = p.tensor(), p.choice(p.factors), p.choice(["mean", "max", "fold"])
-    window = _block_window(factor)
-    sites = child(x.sites, "fold" if mode == "fold" else "downsample", window)
+    x, factor, mode = p.tensor(), p.choice(p.factors), p.choice(["mean", "max", "space to channel"])
+    geometry = _block_geometry(factor)
+    sites = child(
+        x.sites, "space to channel" if mode == "space to channel" else "downsample", geometry
+    )
     y, (parents, slots) = x.on(sites, scale=x.scaled(factor, 1)), blocks(x.sites, sites, factor)
-    children = np.full((len(sites), window.taps), -1)
+    children = np.full((len(sites), geometry.taps), -1)
     children[parents, slots] = np.arange(len(parents))
 
     def call(fe, x):
         layer = (
             fe.SparseSpatial2Channel(factor)
-            if mode == "fold"
+            if mode == "space to channel"
             else fe.SparseDownsample(factor, mode)
         )
         y = layer(x)
         np.testing.assert_array_equal(fe.numpy(y.get_spatial_cache("subdivision")), children >= 0)
         return y
 
-    if mode != "fold":
-        formula = formulas.folding(mode, parents, np.arange(len(parents)), len(sites))
+    if mode != "space to channel":
+        formula = formulas.reduction(mode, parents, np.arange(len(parents)), len(sites))
         return Step("downsample", f"{factor} {mode}", call, [x], y, formula)
-    y = y.but(channels=x.channels * window.taps)
+    y = y.but(channels=x.channels * geometry.taps)
     require(y.channels <= 300)
     formula = Formula(lambda feats: take(feats, children).flatten(1))
     return Step("spatial to channel", f"{factor}", call, [x], y, formula)
 
 
 def refine(p):
-    has_mask, unfolds = p.chance(0.5), p.chance(0.5)
+    has_mask, from_channels = p.chance(0.5), p.chance(0.5)
     x = p.tensor(mostly=lambda x: has_mask or (x.sites.link and x.sites.link.rule in FLOORING))
     link = x.sites.link
-    factor = link.window.stride if link and p.chance(0.8) else p.choice(p.factors)
-    window, as_tensor = _block_window(factor), p.chance(0.5)
+    factor = link.geometry.stride if link and p.chance(0.8) else p.choice(p.factors)
+    geometry, as_tensor = _block_geometry(factor), p.chance(0.5)
     # One of two masks, so that the plan kept for the latest is both reused and replaced.
-    mask = np.random.default_rng(p.randrange(2)).random((len(x.sites), window.taps)) < 0.3
+    mask = np.random.default_rng(p.randrange(2)).random((len(x.sites), geometry.taps)) < 0.3
 
     def call(fe, x):
-        layer = (fe.SparseChannel2Spatial if unfolds else fe.SparseUpsample)(factor)
+        layer = (fe.SparseChannel2Spatial if from_channels else fe.SparseUpsample)(factor)
         if not has_mask:
             return layer(x)
         return layer(x, x.replace(fe.array(mask)) if as_tensor else fe.array(mask))
 
-    kind = "channel to spatial" if unfolds else "upsample"
+    kind = "channel to spatial" if from_channels else "upsample"
     step = Step(kind, f"{factor} mask={has_mask}", call, [x])
-    if unfolds and x.channels % window.taps:
+    if from_channels and x.channels % geometry.taps:
         require(p.chance(0.1))
         return step
-    undone = ["fold" if unfolds else "downsample"] if has_mask else FLOORING
-    if link and link.window == window and link.rule in undone:
+    undone = ["space to channel" if from_channels else "downsample"] if has_mask else FLOORING
+    if link and link.geometry == geometry and link.rule in undone:
         sites = link.parent
     elif has_mask:
         sites = subdivided(x.sites, factor, mask)
@@ -74,9 +76,11 @@ def refine(p):
         return step
     parents, slots = blocks(sites, x.sites, factor)
     step.result, step.formula = x.on(sites, scale=x.scaled(factor, -1)), formulas.picking(parents)
-    if unfolds:
-        step.result = step.result.but(channels=x.channels // window.taps)
-        step.formula = Formula(lambda feats: feats.unflatten(1, (window.taps, -1))[parents, slots])
+    if from_channels:
+        step.result = step.result.but(channels=x.channels // geometry.taps)
+        step.formula = Formula(
+            lambda feats: feats.unflatten(1, (geometry.taps, -1))[parents, slots]
+        )
     return step
 
 
@@ -130,14 +134,14 @@ def project(p):
 def add_global_pool(p):
     x, (op, name) = p.tensor(), p.choice([("max", "Max"), ("mean", "Avg"), ("sum", "Sum")])
     samples = x.sites.coords[:, 0].copy()
-    pooled = formulas.folding(op, samples, np.arange(len(samples)), x.sites.batch_size)
+    pooled = formulas.reduction(op, samples, np.arange(len(samples)), x.sites.batch_size)
     factor = 2.0**-6 if op == "sum" else 1
 
     def call(fe, x):
         return x + getattr(fe, f"SparseGlobal{name}Pool")()(x) * factor
 
-    def added(fold):
-        return lambda feats: feats + fold(feats)[samples] * factor
+    def added(pool):
+        return lambda feats: feats + pool(feats)[samples] * factor
 
     formula = Formula(added(pooled.exact), lambda feats: added(pooled.bound(feats)), False)
     return Step("global pool", op, call, [x], x, formula)

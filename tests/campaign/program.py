@@ -87,7 +87,7 @@ class Program(random.Random):
         super().__init__(seed)
         self.arrays = np.random.default_rng(seed)
         self.steps, self.live, self.convolved = [], {}, []
-        self.windows, self.factors, self.widths = [], [], []  # Few, so that caches are hit.
+        self.geometries, self.factors, self.widths = [], [], []  # Few, so that caches are hit.
         self.backends, self.max_rows, self.compares_threads = ("cpu", "portable"), 600, False
 
     def __str__(self):

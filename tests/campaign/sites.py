@@ -10,10 +10,10 @@ import numpy as np
 from oracle import brute_force_table
 
 UNIT = (1, 1, 1)
-FLOORING = ("minkowski", "downsample", "fold")
+FLOORING = ("minkowski", "downsample", "space to channel")
 
 
-class Window(NamedTuple):
+class KernelGeometry(NamedTuple):
     kernel: tuple
     stride: tuple
     padding: tuple | None
@@ -43,7 +43,7 @@ class Window(NamedTuple):
 class Link(NamedTuple):
     parent: "Sites"
     rule: str
-    window: Window
+    geometry: KernelGeometry
     key: object = None
 
 
@@ -85,9 +85,9 @@ def largest_extent(all_sites):
     return None if None in extents else tuple(np.max(extents, 0).tolist())
 
 
-def child(parent, rule, window, key=None):
+def child(parent, rule, geometry, key=None):
     """The output sites of a "covering", a "transposed" or a flooring layer."""
-    kernel, stride, padding, dilation = map(np.array, window)
+    kernel, stride, padding, dilation = map(np.array, geometry)
     offsets = np.array(list(itertools.product(*map(range, kernel)))) * dilation - padding
     cells, size = parent.coords[:, None, 1:], np.array(parent.extent or UNIT)
     reach, kept = dilation * (kernel - 1) + 1, True
@@ -104,14 +104,14 @@ def child(parent, rule, window, key=None):
     kept = kept & ((cells >= 0) & (cells < size) | (parent.extent is None)).all(2)
     coords = np.column_stack([parent.coords[kept.nonzero()[0], 0], cells[kept]])
     extent = parent.extent and tuple(np.maximum(size, 0).tolist())
-    return Sites(distinct(coords), parent.batch_size, extent, Link(parent, rule, window, key))
+    return Sites(distinct(coords), parent.batch_size, extent, Link(parent, rule, geometry, key))
 
 
-def is_near_limits(parent, rule, window):
+def is_near_limits(parent, rule, geometry):
     """Whether a layer may refuse: it judges by its input's bounding box, not site by site."""
     if len(parent) == 0:
         return False
-    kernel, stride, padding, dilation = map(np.array, window)
+    kernel, stride, padding, dilation = map(np.array, geometry)
     cells, margin = parent.coords[:, 1:], kernel * dilation + padding
     cells = cells * stride if rule == "transposed" else cells // stride
     corners = np.array([[0, *cells.min(0) - margin], [0, *cells.max(0) + margin]])

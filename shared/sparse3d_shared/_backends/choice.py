@@ -10,7 +10,7 @@ from typing import Protocol
 from .._core.checks import check_choice
 from .._core.framework import Array
 from .._core.plan_ops import PlanArray
-from .._geometry.kernel_geometry import Window
+from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.keys import SiteIndex
 from .._geometry.neighbours import NeighbourTable
 
@@ -44,7 +44,7 @@ class Backend(Protocol):
 
     name: str
 
-    def search(self, sources: SiteIndex, targets: SiteIndex, window: Window) -> PlanArray:
+    def search(self, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> PlanArray:
         """The entries of the table between two non-empty sets."""
 
     def gather_multiply(

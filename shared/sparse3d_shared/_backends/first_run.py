@@ -6,7 +6,7 @@ import numpy as np
 
 from .._core.framework import Array, Framework
 from .._core.plan_ops import HOST
-from .._geometry.kernel_geometry import Window
+from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.sites import SiteSet
 from .choice import Backend, BackendFaulty
 
@@ -31,12 +31,16 @@ def require_working(framework: Framework, backend: Backend, portable: Backend, l
 def _find_fault(
     framework: Framework, backend: Backend, portable: Backend, like: Array
 ) -> str | None:
-    rng, ops, window = np.random.default_rng(0), framework.plan_ops(like), Window.submanifold(3)
+    rng, ops, geometry = (
+        np.random.default_rng(0),
+        framework.plan_ops(like),
+        KernelGeometry.submanifold(3),
+    )
     cells = rng.permutation(2 * 4**3)[:75]
     coords = np.stack(np.unravel_index(cells, (2, 4, 4, 4)), 1).astype(np.int32)
     sites = SiteSet(ops, ops.adopt(coords))
-    table = sites.submanifold_map(window, portable.search).table
-    if not ops.equal(backend.search(sites.index, sites.index, window), table.entries):
+    table = sites.submanifold_map(geometry, portable.search).table
+    if not ops.equal(backend.search(sites.index, sites.index, geometry), table.entries):
         return "its neighbour table differs from portable's"
 
     def operand(*shape: int) -> Array:

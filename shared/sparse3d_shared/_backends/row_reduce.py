@@ -1,4 +1,4 @@
-"""Folding features over a `RowMap` in stock operations, and what both front ends add to a fold."""
+"""The portable reduction of features over a `RowMap`, and what both front ends add to one."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from .._geometry.row_maps import RowMap
 from .choice import Backend
 
 # A front end's differentiable "sum" or "max" of (N, *C) features over a map.
-Fold = Callable[[str, RowMap, Array], Array]
+ReduceRows = Callable[[str, RowMap, Array], Array]
 
 
 def per_row(framework: Framework, values: PlanArray, like: Array) -> Array:
@@ -22,20 +22,22 @@ def per_row(framework: Framework, values: PlanArray, like: Array) -> Array:
 
 
 def summable(framework: Framework, feats: Array) -> Array:
-    """Integers in the dtype of their sums, which a fold of single rows would not give them."""
+    """Integers in the dtype of their sums, which reducing single rows would not give them."""
     if framework.is_floating(feats):
         return feats
     return framework.astype(feats, framework.reduce("sum", feats[:0], (0,)).dtype)
 
 
-def fold_kernel(framework: Framework, backend: Backend) -> Callable[..., Array]:
-    """`fold_stock` on two-dimensional floats: by the backend's own `fold_rows`, if it has one."""
-    return getattr(backend, "fold_rows", None) or functools.partial(fold_stock, framework)
+def reduction_kernel(framework: Framework, backend: Backend) -> Callable[..., Array]:
+    """The reduction of two-dimensional floats: the backend's own `reduce_rows`, if it has one."""
+    return getattr(backend, "reduce_rows", None) or functools.partial(
+        reduce_rows_portable, framework
+    )
 
 
 def max_derivative(
     framework: Framework,
-    fold: Callable[..., Array],
+    reduce_rows: Callable[..., Array],
     rows: RowMap,
     feats: Array,
     change: Array,
@@ -43,18 +45,20 @@ def max_derivative(
 ) -> Array:
     """The max's derivative at constant `feats`, applied to `change`. Tied rows share evenly."""
     xp, feats = framework.xp, framework.widened(feats)
-    greatest, wide = fold("max", rows, feats), framework.widened(change)
-    ties = fold("tied", rows, xp.ones_like(feats), feats, greatest)
+    greatest, wide = reduce_rows("max", rows, feats), framework.widened(change)
+    ties = reduce_rows("tied", rows, xp.ones_like(feats), feats, greatest)
     ties = xp.maximum(ties, xp.ones_like(ties))
     if backwards:
-        result = fold("tied", rows.transposed(), wide / ties, greatest, feats)
+        result = reduce_rows("tied", rows.transposed(), wide / ties, greatest, feats)
     else:
-        result = fold("tied", rows, wide, feats, greatest) / ties
+        result = reduce_rows("tied", rows, wide, feats, greatest) / ties
     return framework.astype(result, change.dtype)
 
 
-def fold_stock(framework: Framework, op: str, rows: RowMap, feats: Array, *sides: Array) -> Array:
-    """A fold in stock operations. Targets with no sources get 0.
+def reduce_rows_portable(
+    framework: Framework, op: str, rows: RowMap, feats: Array, *sides: Array
+) -> Array:
+    """A reduction in the framework's own operations. Targets with no sources get 0.
 
     `op` is "sum", "max" or "tied". The last takes an array for the sources and one for the targets
     as `sides`, and sums only the elements where the two are equal.

@@ -9,7 +9,7 @@ import numpy as np
 _MOST_PADDING = 1.25
 
 
-class Step(NamedTuple):
+class TapBatch(NamedTuple):
     """Some taps of a run of target rows: gather `sources`, multiply, then gather `slots` and sum.
 
     Attributes:
@@ -23,8 +23,8 @@ class Step(NamedTuple):
     slots: np.ndarray
 
 
-def plan_steps(entries: np.ndarray, most_taps: int) -> Iterator[Step]:
-    """Steps that cover each pair in (rows, K) entries once."""
+def plan_tap_batches(entries: np.ndarray, most_taps: int) -> Iterator[TapBatch]:
+    """Tap batches that cover each pair in (rows, K) entries once."""
     by_tap = np.ascontiguousarray(entries.T)
     counts = np.array([np.count_nonzero(column >= 0) for column in by_tap])
     waiting = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].astype(np.int32)
@@ -39,7 +39,7 @@ def plan_steps(entries: np.ndarray, most_taps: int) -> Iterator[Step]:
         for n, tap in enumerate(taps):
             targets, sources[n, : counts[tap]] = tap_pairs(by_tap[tap])
             slots[n][targets] = np.arange(n * length, n * length + counts[tap], dtype=np.int32)
-        yield Step(taps, sources, slots)
+        yield TapBatch(taps, sources, slots)
 
 
 def tap_pairs(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -70,11 +70,11 @@ class PlanOps:
     def column_bounds(self, rows: PlanArray) -> tuple[list[Any], list[Any]]:
         """Each column's least and greatest value, for one row or more."""
         # NumPy reduces a narrow array along its rows several times slower than a wide one.
-        width, folded = rows.shape[1], len(rows) // 256 * 256
-        if folded:
-            wide = rows[:folded].reshape(-1, 256 * width)
+        width, whole = rows.shape[1], len(rows) // 256 * 256
+        if whole:
+            wide = rows[:whole].reshape(-1, 256 * width)
             extremes = wide.min(0).reshape(-1, width), wide.max(0).reshape(-1, width)
-            rows = np.concatenate([*extremes, rows[folded:]])
+            rows = np.concatenate([*extremes, rows[whole:]])
         return rows.min(0).tolist(), rows.max(0).tolist()
 
     def sort(self, keys: PlanArray, limit: int) -> tuple[PlanArray, PlanArray]:

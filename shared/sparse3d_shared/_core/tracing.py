@@ -16,7 +16,7 @@ class Tracer:
     def call_untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    def notice(self, geometry: Any, coords: Any) -> None:
+    def notice(self, coordinates: Any, coords: Any) -> None:
         """Learn that a geometry has this coords array, or None if it has only a site set."""
 
 

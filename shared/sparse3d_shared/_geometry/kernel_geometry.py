@@ -1,4 +1,4 @@
-"""The geometry of a layer: which input each tap of each output reads."""
+"""The geometry of a kernel: which input each tap of each output reads."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ UNIT: Triple = (1, 1, 1)
 
 
 @dataclass(frozen=True)
-class Window:
+class KernelGeometry:
     """Tap k of output o reads input `o * stride - padding + k * dilation`, per axis.
 
     Taps are numbered with z fastest, as in a weight of shape (C_out, Kx, Ky, Kz, C_in).
@@ -22,13 +22,15 @@ class Window:
     dilation: Triple
 
     @classmethod
-    def submanifold(cls, kernel_size: Any, dilation: Any = 1) -> "Window":
+    def submanifold(cls, kernel_size: Any, dilation: Any = 1) -> "KernelGeometry":
         kernel, dilations = _checked_kernel(kernel_size), checked_triple("dilation", dilation)
         x, y, z = (size // 2 * step for size, step in zip(kernel, dilations, strict=True))
         return cls(kernel, UNIT, (x, y, z), dilations)
 
     @classmethod
-    def strided(cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1) -> "Window":
+    def strided(
+        cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1
+    ) -> "KernelGeometry":
         kernel, dilations = _checked_kernel(kernel_size), checked_triple("dilation", dilation)
         if padding is None:
             padding = [(size - 1) // 2 * step for size, step in zip(kernel, dilations, strict=True)]
@@ -36,7 +38,7 @@ class Window:
         return cls(kernel, checked_triple("stride", stride), paddings, dilations)
 
     @classmethod
-    def minkowski(cls, kernel_size: Any, stride: Any, dilation: Any = 1) -> "Window":
+    def minkowski(cls, kernel_size: Any, stride: Any, dilation: Any = 1) -> "KernelGeometry":
         """Centred on odd axes, and starting at the output's own cell on even ones."""
         unpadded = cls.strided(kernel_size, stride, 0, dilation)
         padding = [k // 2 * d if k % 2 else 0 for k, _, _, d in unpadded.axes()]

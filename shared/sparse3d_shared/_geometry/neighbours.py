@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from .._core.cache import Cache
 from .._core.plan_ops import PlanArray, PlanOps
-from .kernel_geometry import Window
+from .kernel_geometry import KernelGeometry
 from .keys import SiteIndex
 
-# (sources, targets, window), both non-empty, to the int32 entries of a NeighbourTable.
-Search = Callable[[SiteIndex, SiteIndex, Window], PlanArray]
+# (sources, targets, geometry), both non-empty, to the int32 entries of a NeighbourTable.
+Search = Callable[[SiteIndex, SiteIndex, KernelGeometry], PlanArray]
 
 
 class NeighbourTable:
@@ -28,14 +28,14 @@ class NeighbourTable:
 
     @classmethod
     def between(
-        cls, sources: SiteIndex, targets: SiteIndex, window: Window, search: Search
+        cls, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry, search: Search
     ) -> "NeighbourTable":
         ops, source_count, target_count = sources.ops, len(sources.keys), len(targets.keys)
         if source_count and target_count:
-            entries = search(sources, targets, window)
+            entries = search(sources, targets, geometry)
         else:
-            entries = ops.full((target_count, window.taps), -1, "int32")
-        return cls(ops, entries, source_count, sources is targets and window.is_centred)
+            entries = ops.full((target_count, geometry.taps), -1, "int32")
+        return cls(ops, entries, source_count, sources is targets and geometry.is_centred)
 
     def transposed(self) -> "NeighbourTable":
         return self.cache.get_or_build("transposed", self._transpose)
@@ -71,36 +71,38 @@ class NeighbourMap:
         return self.table, self.backwards
 
 
-def search_sorted(sources: SiteIndex, targets: SiteIndex, window: Window) -> PlanArray:
-    """Neighbour search by binary search over sorted keys, in stock array operations."""
+def search_sorted(sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> PlanArray:
+    """The portable neighbour search: binary search over sorted keys."""
     ops = sources.ops
-    entries = ops.full((len(targets.keys), window.taps), -1, "int32")
+    entries = ops.full((len(targets.keys), geometry.taps), -1, "int32")
     for start in range(0, len(targets.keys), ops.chunk_rows):
         chunk = slice(start, start + ops.chunk_rows)
         # Ascending queries keep the binary searches in cache.
         rows = chunk if targets.order is None else targets.order[chunk]
-        entries[rows] = _search_chunk(sources, ops.astype(targets.coords[rows], "int64"), window).T
+        entries[rows] = _search_chunk(
+            sources, ops.astype(targets.coords[rows], "int64"), geometry
+        ).T
     return entries
 
 
-def _search_chunk(sources: SiteIndex, coords: PlanArray, window: Window) -> PlanArray:
+def _search_chunk(sources: SiteIndex, coords: PlanArray, geometry: KernelGeometry) -> PlanArray:
     ops, box = sources.ops, sources.box
     terms, inside = [], []
-    for column, (kernel, stride, padding, dilation) in enumerate(window.axes(), start=1):
+    for column, (kernel, stride, padding, dilation) in enumerate(geometry.axes(), start=1):
         cells = coords[:, column] * stride - padding + ops.arange(kernel)[:, None] * dilation
         inside.append(box.holds(column, cells))
         terms.append((cells - box.lows[column]) * box.pitches[column])
     sample_keys, sample_inside = coords[:, 0] * box.pitches[0], box.holds(0, coords[:, 0])
 
-    by_tap = ops.full((window.taps, len(coords)), -1, "int32")
-    size_x, size_y, size_z = window.kernel
+    by_tap = ops.full((geometry.taps, len(coords)), -1, "int32")
+    size_x, size_y, size_z = geometry.kernel
     for line, (x, y) in enumerate(itertools.product(range(size_x), range(size_y))):
         line_keys = sample_keys + terms[0][x] + terms[1][y]
         line_inside = sample_inside & inside[0][x] & inside[1][y]
         for z in range(size_z):
             keys = line_keys + terms[2][z]
             # Undilated z taps are consecutive keys, so one search serves them all.
-            if z == 0 or window.dilation[2] > 1:
+            if z == 0 or geometry.dilation[2] > 1:
                 ranks = ops.searchsorted(sources.keys, keys)
             found, rows = sources.match(ranks, keys)
             by_tap[line * size_z + z] = ops.xp.where(found & line_inside & inside[2][z], rows, -1)

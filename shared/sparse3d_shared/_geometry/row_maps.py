@@ -1,4 +1,4 @@
-"""Lists of source rows to fold into each target row: the plan of every layer without weights."""
+"""The source rows to reduce into each target row: the plan of every layer without weights."""
 
 import weakref
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from .neighbours import NeighbourTable
 
 
 class RowMap:
-    """Target t folds the rows `sources[starts[t] : starts[t + 1]]`, times any float64 `weights`.
+    """Target t reduces rows `sources[starts[t] : starts[t + 1]]`, times any float64 `weights`.
 
     The gradient of a sum is the sum over the transposed map, so no pass needs an atomic add.
     """

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from .._core.checks import MAX_ROWS, Triple, check_row_count
 from .._core.plan_ops import PlanArray
-from .kernel_geometry import Window
+from .kernel_geometry import KernelGeometry
 from .keys import Box, SiteIndex, check_int32_range
 
 # Candidates per input held at once, which bounds memory under large kernels.
@@ -20,16 +20,16 @@ _Candidates = list[tuple[PlanArray, PlanArray | bool]]
 
 
 @dataclass(frozen=True)
-class Rule(ABC):
+class SiteRule(ABC):
     """How a layer makes its sorted output sites from its input's, axis by axis."""
 
-    window: Window
-    refines: ClassVar[bool] = False  # Whether the window reads the outputs from the inputs.
+    geometry: KernelGeometry
+    refines: ClassVar[bool] = False  # Whether the kernel reads the outputs from the inputs.
 
     @property
     def scaling(self) -> tuple[Fraction, ...]:
         """An output voxel's size over an input voxel's."""
-        return tuple(Fraction(step) ** (-1 if self.refines else 1) for step in self.window.stride)
+        return tuple(Fraction(step) ** (-1 if self.refines else 1) for step in self.geometry.stride)
 
     @abstractmethod
     def extent(self, parent_extent: Triple) -> Triple:
@@ -97,22 +97,22 @@ class Rule(ABC):
 
 
 @dataclass(frozen=True)
-class Covering(Rule):
+class Covering(SiteRule):
     """The rule of strided convolution: every output whose window holds an input."""
 
     def extent(self, parent_extent: Triple) -> Triple:
-        return self.window.output_extent(parent_extent)
+        return self.geometry.output_extent(parent_extent)
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
-        keys = parent.ops.fused("covering_keys", box, parent.coords, self.window)
+        keys = parent.ops.fused("covering_keys", box, parent.coords, self.geometry)
         return super()._keys(parent, box) if keys is None else keys
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
-        kernel, stride, padding, dilation = self.window.axes()[axis]
+        kernel, stride, padding, dilation = self.geometry.axes()[axis]
         return -((dilation * (kernel - 1) - low - padding) // stride), (high + padding) // stride
 
     def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
-        kernel, stride, padding, dilation = self.window.axes()[axis]
+        kernel, stride, padding, dilation = self.geometry.axes()[axis]
         # The taps that solve `output * stride + tap * dilation = cell + padding` have a period.
         common = math.gcd(stride, dilation)
         period = stride // common
@@ -126,18 +126,20 @@ class Covering(Rule):
 
 
 @dataclass(frozen=True)
-class Flooring(Rule):
+class Flooring(SiteRule):
     """MinkowskiEngine's rule: `floor(input / stride)`, whatever the kernel."""
 
     def extent(self, parent_extent: Triple) -> Triple:
-        x, y, z = (-(-n // step) for n, step in zip(parent_extent, self.window.stride, strict=True))
+        x, y, z = (
+            -(-n // step) for n, step in zip(parent_extent, self.geometry.stride, strict=True)
+        )
         return x, y, z
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
-        return low // self.window.stride[axis], high // self.window.stride[axis]
+        return low // self.geometry.stride[axis], high // self.geometry.stride[axis]
 
     def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
-        return [(cells // self.window.stride[axis], True)]
+        return [(cells // self.geometry.stride[axis], True)]
 
 
 @dataclass(frozen=True)
@@ -146,12 +148,12 @@ class Downsampling(Flooring):
 
 
 @dataclass(frozen=True)
-class Folding(Flooring):
+class SpaceToChannel(Flooring):
     """The link that `SparseChannel2Spatial` follows."""
 
 
 @dataclass(frozen=True)
-class Spreading(Rule):
+class Spreading(SiteRule):
     """The rule of transposed convolution: every cell in the window of an input."""
 
     refines: ClassVar[bool] = True
@@ -159,13 +161,13 @@ class Spreading(Rule):
     def extent(self, parent_extent: Triple) -> Triple:
         x, y, z = (
             max(0, (size - 1) * s - 2 * p + d * (k - 1) + 1) if size else 0
-            for size, (k, s, p, d) in zip(parent_extent, self.window.axes(), strict=True)
+            for size, (k, s, p, d) in zip(parent_extent, self.geometry.axes(), strict=True)
         )
         return x, y, z
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
         # Taps that differ modulo the stride never meet, so too many rows show before any is made.
-        apart = [min(k, s // math.gcd(s, d)) for k, s, _, d in self.window.axes()]
+        apart = [min(k, s // math.gcd(s, d)) for k, s, _, d in self.geometry.axes()]
         if len(parent.keys) * math.prod(apart) > MAX_ROWS:
             rows: Any = 1
             for axis, taps in enumerate(apart):
@@ -176,19 +178,19 @@ class Spreading(Rule):
         return super()._keys(parent, box)
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
-        kernel, stride, padding, dilation = self.window.axes()[axis]
+        kernel, stride, padding, dilation = self.geometry.axes()[axis]
         return low * stride - padding, high * stride - padding + dilation * (kernel - 1)
 
     def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
-        kernel, stride, padding, dilation = self.window.axes()[axis]
+        kernel, stride, padding, dilation = self.geometry.axes()[axis]
         return [(cells * stride - padding + tap * dilation, True) for tap in range(kernel)]
 
 
 # By the name that stored tensors carry, so a name never changes.
-RULES: dict[str, type[Rule]] = {
+RULES: dict[str, type[SiteRule]] = {
     "covering": Covering,
     "flooring": Flooring,
     "downsampling": Downsampling,
-    "folding": Folding,
+    "folding": SpaceToChannel,
     "spreading": Spreading,
 }

@@ -9,11 +9,11 @@ from typing import Any
 from .._core.cache import Cache
 from .._core.checks import Triple, check_batch_size
 from .._core.plan_ops import PlanArray, PlanOps
-from .kernel_geometry import Window
+from .kernel_geometry import KernelGeometry
 from .keys import Box, SiteIndex
 from .neighbours import NeighbourMap, NeighbourTable, Search
 from .samples import Samples
-from .site_rules import Rule
+from .site_rules import SiteRule
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Link:
     """How a site set was made from another."""
 
     parent: "SiteSet"
-    rule: Rule
+    rule: SiteRule
     indice_key: Hashable = None
 
 
@@ -106,13 +106,13 @@ class SiteSet:
             lambda: Samples.from_batch_column(self.ops, self.coords[:, 0], self.batch_size),
         )
 
-    def submanifold_map(self, window: Window, search: Search) -> NeighbourMap:
+    def submanifold_map(self, geometry: KernelGeometry, search: Search) -> NeighbourMap:
         index = self.index
         return self.cache.get_or_build(
-            window, lambda: NeighbourMap(NeighbourTable.between(index, index, window, search))
+            geometry, lambda: NeighbourMap(NeighbourTable.between(index, index, geometry, search))
         )
 
-    def child(self, rule: Rule, indice_key: Hashable = None) -> "SiteSet":
+    def child(self, rule: SiteRule, indice_key: Hashable = None) -> "SiteSet":
         """The set that `rule` makes from this one."""
         child = self._children.get(rule)
         if child is None:
@@ -129,26 +129,26 @@ class SiteSet:
             return child.variant(child.extent, Link(self, rule, indice_key))
         return child
 
-    def child_map(self, rule: Rule, child: "SiteSet", search: Search) -> NeighbourMap:
+    def child_map(self, rule: SiteRule, child: "SiteSet", search: Search) -> NeighbourMap:
         """The map from this set to `child`, which `rule` made from it."""
         return self.cache.get_or_build(
             ("child map", rule, self.extent),
-            lambda: self._map_to(child, rule.window, rule.refines, search),
+            lambda: self._map_to(child, rule.geometry, rule.refines, search),
         )
 
     def map_onto(
-        self, other: "SiteSet", window: Window, refines: bool, search: Search
+        self, other: "SiteSet", geometry: KernelGeometry, refines: bool, search: Search
     ) -> NeighbourMap:
-        """The map from this set to any other. With `refines`, the window reads the other."""
+        """The map from this set to any other. With `refines`, the kernel reads the other."""
         return self.cache_with(other).get_or_build(
-            (window, refines), lambda: self._map_to(other, window, refines, search)
+            (geometry, refines), lambda: self._map_to(other, geometry, refines, search)
         )
 
     def _map_to(
-        self, other: "SiteSet", window: Window, refines: bool, search: Search
+        self, other: "SiteSet", geometry: KernelGeometry, refines: bool, search: Search
     ) -> NeighbourMap:
         sources, targets = (other, self) if refines else (self, other)
-        table = NeighbourTable.between(sources.index, targets.index, window, search)
+        table = NeighbourTable.between(sources.index, targets.index, geometry, search)
         return NeighbourMap(table, backwards=refines)
 
     def cache_with(self, *others: "SiteSet") -> Cache:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .._core.checks import check_choice, type_name
-from .._geometry.kernel_geometry import UNIT, Window
+from .._geometry.kernel_geometry import UNIT, KernelGeometry
 from .._layers.convolution import ConvSettings
-from .._ops.convolution import layer_window
+from .._ops.convolution import layer_geometry
 from .layouts import SOURCES, Unplaceable, canonical_weight
 from .model_state import ModelState, listed
 
@@ -139,19 +139,19 @@ class Converter:
 def _geometry_remedy(layer: ConvSettings, source: str) -> str | None:
     """The arguments that a layer lacks to have the sites and padding it has in `source`."""
     kind, kernel, stride, dilation = layer._kind, layer.kernel_size, layer.stride, layer.dilation
-    wanted = Window.minkowski(kernel, stride, dilation).padding
+    wanted = KernelGeometry.minkowski(kernel, stride, dilation).padding
     if kind == "transposed":
-        agrees = Window.strided(kernel, stride, layer.padding, dilation).padding == wanted
+        agrees = KernelGeometry.strided(kernel, stride, layer.padding, dilation).padding == wanted
         return None if agrees or source == "torchsparse" else f"padding={wanted}"
     if kind == "inverse" and stride != UNIT:  # It follows the layer that it undoes.
         return None
-    window = layer_window(kernel, stride, dilation, layer.padding, layer.site_rule)
+    geometry = layer_geometry(kernel, stride, dilation, layer.padding, layer.site_rule)
     floors, unpadded = layer.site_rule == "minkowski", (0, 0, 0)
-    tiles = (kernel, window.padding, dilation) == (stride, unpadded, UNIT)
+    tiles = (kernel, geometry.padding, dilation) == (stride, unpadded, UNIT)
     if source == "torchsparse" and stride != UNIT:
         return "site_rule='covering' and its own padding" if floors and not tiles else None
     remedy = "site_rule='minkowski' and the default padding"
-    if source == "torchsparse" and window.taps % 2 == 0 and wanted != unpadded:
+    if source == "torchsparse" and geometry.taps % 2 == 0 and wanted != unpadded:
         wanted, remedy = unpadded, "site_rule='minkowski' and padding=0"
     same_sites = floors or tiles or (stride == UNIT and layer.padding is None)
-    return None if same_sites and window.padding == wanted else remedy
+    return None if same_sites and geometry.padding == wanted else remedy

@@ -1,4 +1,4 @@
-"""The attention modules. A front end mixes each with its module class and gives it a kit."""
+"""The attention modules. A front end mixes each with its module class and gives it parts."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ from .._core.checks import Size, check_choice, checked_int, checked_triple, plai
 from .._core.framework import Array
 from .._ops.attention import full_attention, rms_normalise, rotate, windowed_self_attention
 from .._tensors.varlen import VarLenBase, feats_of, like
-from .parts import Kit
+from .parts import Parts
 
 
 class RMSNormBase:
@@ -18,16 +18,16 @@ class RMSNormBase:
         heads: The number of heads.
     """
 
-    _kit: ClassVar[Kit]
+    _parts: ClassVar[Parts]
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
-        self.gamma = self._kit.parameter(
+        self.gamma = self._parts.parameter(
             (checked_int("heads", heads), checked_int("dim", dim)), 1, 0
         )
 
     def forward(self, x: Any) -> Any:
-        return rms_normalise(self._kit.framework, x, self.gamma)
+        return rms_normalise(self._parts.framework, x, self.gamma)
 
 
 class RotaryBase:
@@ -42,7 +42,7 @@ class RotaryBase:
         rope_freq: The highest frequency, and the base of the fall to the lowest.
     """
 
-    _kit: ClassVar[Kit]
+    _parts: ClassVar[Parts]
 
     def __init__(
         self, head_dim: int, dim: int = 3, rope_freq: Sequence[float] = (1.0, 10000.0)
@@ -58,8 +58,8 @@ class RotaryBase:
     def forward(self, q: Any, k: Any = None) -> Any:
         """The turned `q`, or `(q, k)`, from sparse tensors with (T, H, head_dim) features."""
         settings = self.head_dim, self.dim, self.rope_freq
-        q = rotate(self._kit.framework, q, *settings)
-        return q if k is None else (q, rotate(self._kit.framework, k, *settings))
+        q = rotate(self._parts.framework, q, *settings)
+        return q if k is None else (q, rotate(self._parts.framework, k, *settings))
 
 
 class AttentionBase:
@@ -80,7 +80,7 @@ class AttentionBase:
         qk_rms_norm: Whether to normalise queries and keys.
     """
 
-    _kit: ClassVar[Kit]
+    _parts: ClassVar[Parts]
     _rms_norm_class: ClassVar[type]
     _rotary_class: ClassVar[type]
 
@@ -107,14 +107,14 @@ class AttentionBase:
         self.shift_window = plain_size("shift_window", shift_window)
         self.use_rope, self.qk_rms_norm = use_rope, qk_rms_norm
         if type == "self":
-            self.to_qkv = self._kit.linear(channels, 3 * channels, qkv_bias)
+            self.to_qkv = self._parts.linear(channels, 3 * channels, qkv_bias)
         else:
-            self.to_q = self._kit.linear(channels, channels, qkv_bias)
-            self.to_kv = self._kit.linear(self.ctx_channels, 2 * channels, qkv_bias)
+            self.to_q = self._parts.linear(channels, channels, qkv_bias)
+            self.to_kv = self._parts.linear(self.ctx_channels, 2 * channels, qkv_bias)
         if qk_rms_norm:
             self.q_rms_norm = self._rms_norm_class(self.head_dim, num_heads)
             self.k_rms_norm = self._rms_norm_class(self.head_dim, num_heads)
-        self.to_out = self._kit.linear(channels, channels)
+        self.to_out = self._parts.linear(channels, channels)
         if use_rope:
             self.rope = self._rotary_class(self.head_dim, rope_freq=rope_freq)
 
@@ -135,7 +135,7 @@ class AttentionBase:
 
     def _heads(self, name: str, x: Any, channels: int, projection: Any) -> list[Any]:
         """The projection of `x`, as tensors of its kind with (H, D) channels."""
-        framework, feats = self._kit.framework, feats_of(x)
+        framework, feats = self._parts.framework, feats_of(x)
         framework.check_array(name, feats)
         if feats.ndim != (2 if isinstance(x, VarLenBase) else 3) or feats.shape[-1] != channels:
             raise ValueError(
@@ -143,12 +143,12 @@ class AttentionBase:
                 f"or a dense (B, L, {channels}) array; got {tuple(feats.shape)}."
             )
         out = projection(feats)
-        parts = out.shape[-1] // self.channels
-        out = out.reshape((*out.shape[:-1], parts, self.num_heads, self.head_dim))
+        count = out.shape[-1] // self.channels
+        out = out.reshape((*out.shape[:-1], count, self.num_heads, self.head_dim))
         return [like(x, part) for part in framework.xp.moveaxis(out, -3, 0)]
 
     def _attend(self, q: Any, k: Any, v: Any) -> Array:
-        framework, xp = self._kit.framework, self._kit.framework.xp
+        framework, xp = self._parts.framework, self._parts.framework.xp
         if self.attn_mode == "full":
             return feats_of(full_attention(framework, (q, k, v), {}))
         packed = xp.stack([feats_of(part) for part in (q, k, v)], -3)

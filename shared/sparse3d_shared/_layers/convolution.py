@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from .._core.checks import Size, checked_int
 from .._geometry.kernel_geometry import UNIT
-from .._ops.convolution import layer_window
+from .._ops.convolution import layer_geometry
 
 
 class ConvSettings:
@@ -32,7 +32,7 @@ class ConvSettings:
         groups: int,
         site_rule: str = "covering",
     ) -> None:
-        window = layer_window(kernel_size, stride, dilation, padding, site_rule)
+        geometry = layer_geometry(kernel_size, stride, dilation, padding, site_rule)
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
         self.groups = checked_int("groups", groups)
@@ -41,8 +41,12 @@ class ConvSettings:
                 f"groups must divide in_channels = {in_channels} and out_channels = "
                 f"{out_channels}, got {groups}."
             )
-        self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
-        self.padding = None if padding is None else window.padding
+        self.kernel_size, self.stride, self.dilation = (
+            geometry.kernel,
+            geometry.stride,
+            geometry.dilation,
+        )
+        self.padding = None if padding is None else geometry.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
     def _weight_shape(self, inverse: bool) -> tuple[int, ...]:
@@ -78,14 +82,14 @@ class ConvBase(ConvSettings):
         site_rule: str = "covering",
     ) -> None:
         super().__init__()
-        geometry = kernel_size, stride, dilation, padding, indice_key
-        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
+        settings = kernel_size, stride, dilation, padding, indice_key
+        self._configure(in_channels, out_channels, *settings, groups, site_rule)
         self._make_parameters(bias, inverse=False)
 
     def forward(self, x: Any, onto: Any = None) -> Any:
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
+        settings = self.stride, self.dilation, self.padding, self.indice_key
         options = {"groups": self.groups, "site_rule": self.site_rule, "onto": onto}
-        return self._function(x, self.weight, self.bias, *geometry, **options)
+        return self._function(x, self.weight, self.bias, *settings, **options)
 
 
 class InverseConvBase(ConvSettings):
@@ -105,14 +109,14 @@ class InverseConvBase(ConvSettings):
         site_rule: str = "covering",
     ) -> None:
         super().__init__()
-        geometry = kernel_size, stride, dilation, None, indice_key
-        self._configure(in_channels, out_channels, *geometry, groups, site_rule)
+        settings = kernel_size, stride, dilation, None, indice_key
+        self._configure(in_channels, out_channels, *settings, groups, site_rule)
         self._make_parameters(bias, inverse=True)
 
     def forward(self, x: Any) -> Any:
-        geometry = self.stride, self.dilation, self.indice_key
+        settings = self.stride, self.dilation, self.indice_key
         options = {"groups": self.groups, "site_rule": self.site_rule}
-        return self._function(x, self.weight, self.bias, *geometry, **options)
+        return self._function(x, self.weight, self.bias, *settings, **options)
 
 
 class TransposedConvBase(ConvSettings):
@@ -138,8 +142,8 @@ class TransposedConvBase(ConvSettings):
         self._make_parameters(bias, inverse=True)
 
     def forward(self, x: Any, onto: Any = None) -> Any:
-        geometry = self.stride, self.dilation, self.padding, self.indice_key
-        return self._function(x, self.weight, self.bias, *geometry, groups=self.groups, onto=onto)
+        settings = self.stride, self.dilation, self.padding, self.indice_key
+        return self._function(x, self.weight, self.bias, *settings, groups=self.groups, onto=onto)
 
 
 def initial_bound(weight_shape: tuple[int, ...]) -> float:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from .._core.framework import Array, Framework
 
 
-class Kit(Protocol):
+class Parts(Protocol):
     framework: Framework
 
     def linear(self, in_features: int, out_features: int, bias: bool = True) -> Any:

@@ -1,4 +1,4 @@
-"""The transformer blocks. A front end mixes each with its module class and gives it a kit."""
+"""The transformer blocks. A front end mixes each with its module class and gives it parts."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from .._core.checks import Size, checked_int
 from .._core.framework import Array
 from .._tensors.varlen import VarLenBase, feats_of, like
-from .parts import Kit
+from .parts import Parts
 
 _NORM_EPS = 1e-6
 _ROPE_FREQ = (1.0, 10000.0)
@@ -20,12 +20,12 @@ class FeedForwardBase:
         mlp_ratio: The hidden width over `channels`.
     """
 
-    _kit: ClassVar[Kit]
+    _parts: ClassVar[Parts]
 
     def __init__(self, channels: int, mlp_ratio: float = 4.0) -> None:
         super().__init__()
         hidden = int(checked_int("channels", channels) * mlp_ratio)
-        self.mlp = self._kit.feed_forward(channels, checked_int("channels * mlp_ratio", hidden))
+        self.mlp = self._parts.feed_forward(channels, checked_int("channels * mlp_ratio", hidden))
 
     def forward(self, x: Any) -> Any:
         for layer in self.mlp:
@@ -36,7 +36,7 @@ class FeedForwardBase:
 class BlockStages:
     """Pre-norm residual stages: self-attention, cross-attention if there is a context, an MLP."""
 
-    _kit: ClassVar[Kit]
+    _parts: ClassVar[Parts]
     _attention_class: ClassVar[type]
     _feed_forward_class: ClassVar[type]
     _is_cross: ClassVar[bool] = False
@@ -45,15 +45,15 @@ class BlockStages:
     def _build(self, settings: dict[str, Any]) -> None:
         """Make the children from the constructor's arguments, by name."""
         super().__init__()
-        kit, channels = self._kit, settings["channels"]
+        parts, channels = self._parts, settings["channels"]
         self.channels, self.use_checkpoint = channels, settings["use_checkpoint"]
         affine = settings.get("ln_affine", False)
-        self.norm1 = kit.layer_norm(channels, affine, _NORM_EPS)
-        self.norm2 = kit.layer_norm(
+        self.norm1 = parts.layer_norm(channels, affine, _NORM_EPS)
+        self.norm2 = parts.layer_norm(
             channels, affine or (self._is_cross and self._is_modulated), _NORM_EPS
         )
         if self._is_cross:
-            self.norm3 = kit.layer_norm(channels, affine, _NORM_EPS)
+            self.norm3 = parts.layer_norm(channels, affine, _NORM_EPS)
 
         common = {name: settings[name] for name in ("channels", "num_heads", "qkv_bias")}
         own = ("attn_mode", "window_size", "shift_window", "use_rope", "rope_freq", "qk_rms_norm")
@@ -74,9 +74,9 @@ class BlockStages:
         if self._is_modulated:
             self.share_mod = settings["share_mod"]
             if self.share_mod:
-                self.modulation = kit.parameter((6 * channels,), 0, channels**-0.5)
+                self.modulation = parts.parameter((6 * channels,), 0, channels**-0.5)
             else:
-                self.adaLN_modulation = kit.modulation(channels, 6 * channels)
+                self.adaLN_modulation = parts.modulation(channels, 6 * channels)
 
     def _run(self, x: Any, **others: Any) -> Any:
         VarLenBase._check_instance("x", x)
@@ -88,7 +88,7 @@ class BlockStages:
             return self._stages(x.replace(feats), **rebuilt).feats
 
         return x.replace(
-            self._kit.checkpoint(self, on_arrays, x.feats, *map(feats_of, others.values()))
+            self._parts.checkpoint(self, on_arrays, x.feats, *map(feats_of, others.values()))
         )
 
     def _stages(self, x: Any, mod: Array = None, context: Any = None) -> Any:
@@ -102,7 +102,7 @@ class BlockStages:
 
     def _factors(self, x: Any, mod: Array) -> list[Array]:
         """The (B, C) shift, scale and gate of self-attention, then those of the MLP."""
-        framework, width = self._kit.framework, self.channels * (6 if self.share_mod else 1)
+        framework, width = self._parts.framework, self.channels * (6 if self.share_mod else 1)
         framework.check_array("mod", mod)
         if tuple(mod.shape) not in ((len(x), width), (1, width)):
             raise ValueError(f"mod must have shape ({len(x)}, {width}), got {tuple(mod.shape)}.")

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from .._core.checks import Size, check_choice, plain_size
-from .._geometry.kernel_geometry import Window
+from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.neighbours import Search
 from .._ops import pooling, resampling
 from .._ops.convolution import SITE_RULES
@@ -17,7 +17,7 @@ class WeightlessBase:
 
     _sparse_class: ClassVar[type[SparseBase]]
     _var_len_class: ClassVar[type[VarLenBase]]
-    _fold: Any  # Its `Fold`.
+    _reduce_rows: Any  # Its `ReduceRows`.
 
     def _search_for(self, x: Any) -> Search:
         raise NotImplementedError
@@ -46,15 +46,21 @@ class PoolBase(WeightlessBase):
         super().__init__()
         check_choice("site_rule", site_rule, tuple(SITE_RULES))
         stride = kernel_size if stride is None else stride
-        window = Window.strided(kernel_size, stride, padding, dilation)
-        self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
-        self.padding = None if padding is None else window.padding
+        geometry = KernelGeometry.strided(kernel_size, stride, padding, dilation)
+        self.kernel_size, self.stride, self.dilation = (
+            geometry.kernel,
+            geometry.stride,
+            geometry.dilation,
+        )
+        self.padding = None if padding is None else geometry.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
     def forward(self, x: Any) -> Any:
-        geometry = self.kernel_size, self.stride, self.dilation, self.padding, self.indice_key
+        settings = self.kernel_size, self.stride, self.dilation, self.padding, self.indice_key
         search = self._search_for(self._sparse(x))
-        return pooling.pool_windows(self._fold, x, self._op, *geometry, search, self.site_rule)
+        return pooling.pool_windows(
+            self._reduce_rows, x, self._op, *settings, search, self.site_rule
+        )
 
     def _describe(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation")
@@ -69,7 +75,7 @@ class GlobalPoolBase(WeightlessBase):
 
     def forward(self, x: Any) -> Any:
         self._var_len_class._check_instance("x", x)
-        return pooling.pool_samples(self._fold, x, self._op)
+        return pooling.pool_samples(self._reduce_rows, x, self._op)
 
 
 class _Resampling(WeightlessBase):
@@ -89,12 +95,12 @@ class DownsampleBase(_Resampling):
         self.mode = mode
 
     def forward(self, x: Any) -> Any:
-        return resampling.downsample(self._fold, self._sparse(x), self.factor, self.mode)
+        return resampling.downsample(self._reduce_rows, self._sparse(x), self.factor, self.mode)
 
 
 class UpsampleBase(_Resampling):
     def forward(self, x: Any, subdivision: Any = None) -> Any:
-        return resampling.upsample(self._fold, self._sparse(x), self.factor, subdivision)
+        return resampling.upsample(self._reduce_rows, self._sparse(x), self.factor, subdivision)
 
 
 class Spatial2ChannelBase(_Resampling):
@@ -102,7 +108,7 @@ class Spatial2ChannelBase(_Resampling):
         super().__init__(factor)
 
     def forward(self, x: Any) -> Any:
-        return resampling.spatial_to_channel(self._fold, self._sparse(x), self.factor)
+        return resampling.spatial_to_channel(self._reduce_rows, self._sparse(x), self.factor)
 
 
 class Channel2SpatialBase(_Resampling):
@@ -111,4 +117,4 @@ class Channel2SpatialBase(_Resampling):
 
     def forward(self, x: Any, subdivision: Any = None) -> Any:
         x = self._sparse(x)
-        return resampling.channel_to_spatial(self._fold, x, self.factor, subdivision)
+        return resampling.channel_to_spatial(self._reduce_rows, x, self.factor, subdivision)

@@ -6,15 +6,15 @@ from typing import Any
 
 from .._core.checks import check_choice, checked_int, checked_triple, dtype_mismatch
 from .._core.framework import Array
-from .._geometry.kernel_geometry import UNIT, Window
+from .._geometry.kernel_geometry import UNIT, KernelGeometry
 from .._geometry.neighbours import NeighbourMap, Search
-from .._geometry.site_rules import Covering, Flooring, Rule, Spreading
+from .._geometry.site_rules import Covering, Flooring, SiteRule, Spreading
 from .._geometry.sites import Link, SiteSet
-from .._tensors.coordinates import Geometry, check_coords
+from .._tensors.coordinates import Coordinates, check_coords
 from .._tensors.sparse import Self, SparseBase
 from .._tensors.storage import Scale
 
-SITE_RULES: dict[str, type[Rule]] = {"covering": Covering, "minkowski": Flooring}
+SITE_RULES: dict[str, type[SiteRule]] = {"covering": Covering, "minkowski": Flooring}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +40,12 @@ def plan_convolution(
     site_rule: str = "covering",
     onto: Any = None,
 ) -> ConvPlan:
-    window = layer_window(kernel_size, stride, dilation, padding, site_rule)
-    rule = SITE_RULES[site_rule](window)
+    geometry = layer_geometry(kernel_size, stride, dilation, padding, site_rule)
+    rule = SITE_RULES[site_rule](geometry)
     if onto is not None:
         return _plan_onto(x, rule, onto, search)
-    if window.stride == UNIT and (padding is None or site_rule == "minkowski"):
-        return ConvPlan(x._sites.submanifold_map(window, search))
+    if geometry.stride == UNIT and (padding is None or site_rule == "minkowski"):
+        return ConvPlan(x._sites.submanifold_map(geometry, search))
     return _plan_child(x, rule, indice_key, search)
 
 
@@ -59,7 +59,7 @@ def plan_transposed(
     search: Search,
     onto: Any = None,
 ) -> ConvPlan:
-    rule = Spreading(Window.strided(kernel_size, stride, padding, dilation))
+    rule = Spreading(KernelGeometry.strided(kernel_size, stride, padding, dilation))
     if onto is not None:
         return _plan_onto(x, rule, onto, search)
     return _plan_child(x, rule, indice_key, search)
@@ -74,40 +74,42 @@ def plan_inverse(
     search: Search,
     site_rule: str = "covering",
 ) -> ConvPlan:
-    sites, window = x._sites, layer_window(kernel_size, stride, dilation, None, site_rule)
-    if window.stride == UNIT and not _names_a_link(sites, indice_key):
-        return ConvPlan(sites.submanifold_map(window, search).reversed())
-    link = _checked_link(sites.link, (window.kernel, window.stride, window.dilation), indice_key)
+    sites, geometry = x._sites, layer_geometry(kernel_size, stride, dilation, None, site_rule)
+    if geometry.stride == UNIT and not _names_a_link(sites, indice_key):
+        return ConvPlan(sites.submanifold_map(geometry, search).reversed())
+    link = _checked_link(
+        sites.link, (geometry.kernel, geometry.stride, geometry.dilation), indice_key
+    )
     neighbours = link.parent.child_map(link.rule, sites, search).reversed()
     return ConvPlan(neighbours, link.parent, scale_before(x, link.rule))
 
 
-def scale_after(x: SparseBase, rule: Rule) -> Scale:
+def scale_after(x: SparseBase, rule: SiteRule) -> Scale:
     return tuple(old * factor for old, factor in zip(x._scale, rule.scaling, strict=True))
 
 
-def scale_before(x: SparseBase, rule: Rule) -> Scale:
+def scale_before(x: SparseBase, rule: SiteRule) -> Scale:
     return tuple(old / factor for old, factor in zip(x._scale, rule.scaling, strict=True))
 
 
-def layer_window(
+def layer_geometry(
     kernel_size: Any, stride: Any, dilation: Any, padding: Any, site_rule: str
-) -> Window:
+) -> KernelGeometry:
     check_choice("site_rule", site_rule, tuple(SITE_RULES))
     if padding is None and site_rule == "minkowski":
-        return Window.minkowski(kernel_size, stride, dilation)
+        return KernelGeometry.minkowski(kernel_size, stride, dilation)
     if padding is None and checked_triple("stride", stride) == UNIT:
-        return Window.submanifold(kernel_size, dilation)
-    return Window.strided(kernel_size, stride, padding, dilation)
+        return KernelGeometry.submanifold(kernel_size, dilation)
+    return KernelGeometry.strided(kernel_size, stride, padding, dilation)
 
 
-def _plan_child(x: SparseBase, rule: Rule, indice_key: Hashable, search: Search) -> ConvPlan:
+def _plan_child(x: SparseBase, rule: SiteRule, indice_key: Hashable, search: Search) -> ConvPlan:
     sites = x._sites
     child = sites.child(rule, indice_key)
     return ConvPlan(sites.child_map(rule, child, search), child, scale_after(x, rule))
 
 
-def _plan_onto(x: SparseBase, rule: Rule, onto: Any, search: Search) -> ConvPlan:
+def _plan_onto(x: SparseBase, rule: SiteRule, onto: Any, search: Search) -> ConvPlan:
     framework = x._framework
     if isinstance(onto, SparseBase):
         framework.check_array("The feats of onto", onto.feats)
@@ -116,13 +118,13 @@ def _plan_onto(x: SparseBase, rule: Rule, onto: Any, search: Search) -> ConvPlan
     else:
         check_coords(framework, onto, "onto")
         framework.check_same_device("onto", onto, "x", x.feats)
-        targets, scale = Geometry(framework, onto, len(x)).sites(), scale_after(x, rule)
+        targets, scale = Coordinates(framework, onto, len(x)).sites(), scale_after(x, rule)
     if targets.batch_size != len(x):
         raise ValueError(
             f"onto must have the batch size of x, {len(x)}; got {targets.batch_size}. "
             "Pass shape=(B,) when building a tensor whose last samples are empty."
         )
-    return ConvPlan(x._sites.map_onto(targets, rule.window, rule.refines, search), targets, scale)
+    return ConvPlan(x._sites.map_onto(targets, rule.geometry, rule.refines, search), targets, scale)
 
 
 def _names_a_link(sites: SiteSet, indice_key: Hashable) -> bool:
@@ -132,7 +134,7 @@ def _names_a_link(sites: SiteSet, indice_key: Hashable) -> bool:
     return link is not None
 
 
-def _checked_link(link: Link | None, geometry: tuple[Any, ...], indice_key: Hashable) -> Link:
+def _checked_link(link: Link | None, settings: tuple[Any, ...], indice_key: Hashable) -> Link:
     if link is None:
         raise ValueError(
             "An inverse convolution undoes the latest layer that changed the sites, but x has no "
@@ -144,12 +146,12 @@ def _checked_link(link: Link | None, geometry: tuple[Any, ...], indice_key: Hash
             f"indice_key is {indice_key!r}, but the latest layer that changed the sites has "
             f"{link.indice_key!r}. Undo layers in reverse order, or leave indice_key out."
         )
-    window = link.rule.window
-    expected = (window.kernel, window.stride, window.dilation)
-    if geometry != expected:
+    geometry = link.rule.geometry
+    expected = (geometry.kernel, geometry.stride, geometry.dilation)
+    if settings != expected:
         raise ValueError(
             f"An inverse convolution must repeat the (kernel_size, stride, dilation) of the layer "
-            f"that it undoes, {expected}; got {geometry}."
+            f"that it undoes, {expected}; got {settings}."
         )
     return link
 

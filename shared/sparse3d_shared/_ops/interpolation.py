@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._backends.row_reduce import Fold
+from .._backends.row_reduce import ReduceRows
 from .._core.checks import check_choice, checked_triple
 from .._core.framework import Array
 from .._core.plan_ops import PlanArray
@@ -23,7 +23,13 @@ _LEAST_WEIGHT_SUM = 1e-12
 
 @untraced
 def devoxelize(
-    fold: Fold, x: SparseBase, points: Any, voxel_size: Any, origin: Any, batch: Any, mode: str
+    reduce_rows: ReduceRows,
+    x: SparseBase,
+    points: Any,
+    voxel_size: Any,
+    origin: Any,
+    batch: Any,
+    mode: str,
 ) -> Array:
     framework, sites = x._framework, x._sites
     ops = sites.ops
@@ -36,11 +42,13 @@ def devoxelize(
         raise ValueError(f"x has {len(x)} samples, so batch must give each point's; got None.")
     else:
         samples = ops.full((len(positions),), 0)
-    return _sample(fold, x, samples, positions, mode, None)
+    return _sample(reduce_rows, x, samples, positions, mode, None)
 
 
 @untraced
-def grid_sample(fold: Fold, x: SparseBase, shape: Sequence[int], grid: Array, mode: str) -> Array:
+def grid_sample(
+    reduce_rows: ReduceRows, x: SparseBase, shape: Sequence[int], grid: Array, mode: str
+) -> Array:
     framework, ops = x._framework, x._sites.ops
     framework.check_array("grid", grid)
     framework.check_same_device("grid", grid, "feats", x.feats)
@@ -62,12 +70,12 @@ def grid_sample(fold: Fold, x: SparseBase, shape: Sequence[int], grid: Array, mo
     if mode == "nearest":
         positions = ops.xp.trunc(positions)
     samples = ops.arange(len(positions)) // max(length, 1)
-    feats = _sample(fold, x, samples, positions, mode, extent)
+    feats = _sample(reduce_rows, x, samples, positions, mode, extent)
     return feats.reshape((batch_size, length, x.feats.shape[1]))
 
 
 def _sample(
-    fold: Fold,
+    reduce_rows: ReduceRows,
     x: SparseBase,
     samples: PlanArray,
     positions: PlanArray,
@@ -87,7 +95,7 @@ def _sample(
     ]
     counts, sources, weights = (ops.xp.concatenate(part) for part in zip(*chunks, strict=True))
     weights = weights if mode == "trilinear" else None
-    return fold(
+    return reduce_rows(
         "sum", RowMap(ops, offsets(ops, counts), sources, len(index.keys), weights), x.feats
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._backends.row_reduce import fold_stock, per_row, summable
+from .._backends.row_reduce import per_row, reduce_rows_portable, summable
 from .._core.checks import check_choice
 from .._core.framework import Array, Framework
 from .._core.plan_ops import PlanArray, PlanOps, run_starts
@@ -40,10 +40,10 @@ class Merge:
             wide = self.apply(framework, framework.astype(feats, framework.xp.int64), reduce)
             return framework.astype(wide, feats.dtype)
         if reduce != "mean":
-            return fold_stock(framework, reduce, self.rows, feats)
+            return reduce_rows_portable(framework, reduce, self.rows, feats)
         if not framework.is_floating(feats):
             feats = framework.astype(feats, framework.xp.float32)
-        sums = fold_stock(framework, "sum", self.rows, framework.widened(feats))
+        sums = reduce_rows_portable(framework, "sum", self.rows, framework.widened(feats))
         return framework.astype(sums / per_row(framework, self.rows.counts(), sums), feats.dtype)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backends.row_reduce import Fold, per_row, summable
+from .._backends.row_reduce import ReduceRows, per_row, summable
 from .._core.framework import Array
 from .._core.plan_ops import HOST, PlanOps
 from .._core.tracing import untraced
@@ -19,19 +19,19 @@ _RUN = 256
 
 
 @untraced
-def pool_windows(fold: Fold, x: Self, op: str, *geometry: Any) -> Self:
-    """The "max" or "mean" of each window. `geometry` is as for `plan_convolution`."""
+def pool_windows(reduce_rows: ReduceRows, x: Self, op: str, *settings: Any) -> Self:
+    """The "max" or "mean" of each window. `settings` are as for `plan_convolution`."""
     if op == "mean":
         x._framework.check_floating("A mean", x.feats)
-    plan = plan_convolution(x, *geometry)
+    plan = plan_convolution(x, *settings)
     rows = RowMap.of_table(plan.neighbours.table)
     if op == "max":
-        return plan.output(x, fold("max", rows, x.feats))
-    return plan.output(x, fold("sum", rows.averaged(), x.feats))
+        return plan.output(x, reduce_rows("max", rows, x.feats))
+    return plan.output(x, reduce_rows("sum", rows.averaged(), x.feats))
 
 
 @untraced
-def pool_samples(fold: Fold, x: VarLenBase, op: str) -> Array:
+def pool_samples(reduce_rows: ReduceRows, x: VarLenBase, op: str) -> Array:
     """The (B, *C) "max", "mean" or "sum" of each sample's rows; 0 for an empty sample."""
     framework, feats, samples = x._framework, x.feats, x._samples
     ops = framework.plan_ops(feats)
@@ -40,17 +40,17 @@ def pool_samples(fold: Fold, x: VarLenBase, op: str) -> Array:
     run = max(samples.lengths, default=0) if op == "max" else _RUN
     stages = samples.cache.get_or_build(("pooling", ops, run), lambda: _stages(ops, samples, run))
     if op == "max":
-        return fold("max", stages[0], feats)
+        return reduce_rows("max", stages[0], feats)
     sums = framework.widened(summable(framework, feats))
     for stage in stages:
-        sums = fold("sum", stage, sums)
+        sums = reduce_rows("sum", stage, sums)
     if op == "mean":
         sums = sums / per_row(framework, np.maximum(np.array(samples.lengths, np.int64), 1), sums)
     return framework.astype(sums, feats.dtype) if framework.is_floating(feats) else sums
 
 
 def _stages(ops: PlanOps, samples: Samples, run: int) -> list[RowMap]:
-    """Maps that fold at most `run` rows each, and in turn leave one row for each sample."""
+    """Maps that reduce at most `run` rows each, and in turn leave one row for each sample."""
     lengths, stages = np.array(samples.lengths, np.int64), []
     sources = ops.arange(samples.offsets[-1]) if samples.order is None else samples.order
     while True:

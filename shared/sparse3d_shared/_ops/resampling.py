@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from .._backends.row_reduce import Fold
+from .._backends.row_reduce import ReduceRows
 from .._core.cache import Cache
 from .._core.checks import INT32_MAX, MAX_TAPS, Triple, check_row_count, checked_triple
 from .._core.framework import cached_array
 from .._core.plan_ops import PlanArray, PlanOps
 from .._core.tracing import untraced
-from .._geometry.kernel_geometry import Window
+from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.keys import check_int32_range
 from .._geometry.row_maps import RowMap
-from .._geometry.site_rules import Downsampling, Flooring, Folding
+from .._geometry.site_rules import Downsampling, Flooring, SpaceToChannel
 from .._geometry.sites import SiteSet
 from .._tensors.sparse import Self, SparseBase
 from .convolution import scale_after, scale_before
@@ -34,41 +34,41 @@ def checked_factor(factor: Any) -> Triple:
 
 
 @untraced
-def downsample(fold: Fold, x: Self, factor: Any, mode: str) -> Self:
+def downsample(reduce_rows: ReduceRows, x: Self, factor: Any, mode: str) -> Self:
     if mode == "mean":
         x._framework.check_floating("A mean", x.feats)
-    coarse, blocks = _coarsened(x, Downsampling(_window(factor)))
+    coarse, blocks = _coarsened(x, Downsampling(_block_geometry(factor)))
     children = blocks.parents().transposed()
     if mode == "max":
-        return coarse._with_feats(fold("max", children, x.feats))
-    return coarse._with_feats(fold("sum", children.averaged(), x.feats))
+        return coarse._with_feats(reduce_rows("max", children, x.feats))
+    return coarse._with_feats(reduce_rows("sum", children.averaged(), x.feats))
 
 
 @untraced
-def spatial_to_channel(fold: Fold, x: Self, factor: Any) -> Self:
+def spatial_to_channel(reduce_rows: ReduceRows, x: Self, factor: Any) -> Self:
     channels = _channels(x)
-    coarse, blocks = _coarsened(x, Folding(_window(factor)))
-    feats = fold("sum", blocks.slots().transposed(), x.feats)
+    coarse, blocks = _coarsened(x, SpaceToChannel(_block_geometry(factor)))
+    feats = reduce_rows("sum", blocks.slots().transposed(), x.feats)
     return coarse._with_feats(feats.reshape((blocks.count, blocks.size * channels)))
 
 
 @untraced
-def upsample(fold: Fold, x: Self, factor: Any, subdivision: Any) -> Self:
-    fine, blocks = _refined(x, Downsampling(_window(factor)), subdivision)
-    return fine._with_feats(fold("sum", blocks.parents(), x.feats))
+def upsample(reduce_rows: ReduceRows, x: Self, factor: Any, subdivision: Any) -> Self:
+    fine, blocks = _refined(x, Downsampling(_block_geometry(factor)), subdivision)
+    return fine._with_feats(reduce_rows("sum", blocks.parents(), x.feats))
 
 
 @untraced
-def channel_to_spatial(fold: Fold, x: Self, factor: Any, subdivision: Any) -> Self:
-    window, channels = _window(factor), _channels(x)
-    if channels % window.taps:
+def channel_to_spatial(reduce_rows: ReduceRows, x: Self, factor: Any, subdivision: Any) -> Self:
+    geometry, channels = _block_geometry(factor), _channels(x)
+    if channels % geometry.taps:
         raise ValueError(
-            f"The channels must be a multiple of the {window.taps} voxels in a block, "
+            f"The channels must be a multiple of the {geometry.taps} voxels in a block, "
             f"got {channels}. Change the width with a linear layer first."
         )
-    fine, blocks = _refined(x, Folding(window), subdivision)
+    fine, blocks = _refined(x, SpaceToChannel(geometry), subdivision)
     feats = x.feats.reshape((blocks.count * blocks.size, channels // blocks.size))
-    return fine._with_feats(fold("sum", blocks.slots(), feats))
+    return fine._with_feats(reduce_rows("sum", blocks.slots(), feats))
 
 
 class _Blocks:
@@ -79,16 +79,16 @@ class _Blocks:
         self.cache = Cache()
 
     @classmethod
-    def between(cls, fine: SiteSet, coarse: SiteSet, window: Window) -> "_Blocks":
+    def between(cls, fine: SiteSet, coarse: SiteSet, geometry: KernelGeometry) -> "_Blocks":
         def build() -> _Blocks:
             cells, slots, pitch = fine.ops.astype(fine.coords, "int64"), 0, 1
-            for column, size in enumerate(window.stride, start=1):
+            for column, size in enumerate(geometry.stride, start=1):
                 parents = cells[:, column] // size
                 slots = slots + (cells[:, column] - parents * size) * pitch
                 cells[:, column], pitch = parents, pitch * size
             return cls(fine.ops, coarse.index.lookup(cells) * pitch + slots, len(coarse), pitch)
 
-        return fine.cache.get_or_build(("blocks", window), build)
+        return fine.cache.get_or_build(("blocks", geometry), build)
 
     def parents(self) -> RowMap:
         return self.cache.get_or_build(
@@ -122,9 +122,9 @@ class _Blocks:
         return ops.astype(coords, "int32")
 
 
-def _window(factor: Any) -> Window:
+def _block_geometry(factor: Any) -> KernelGeometry:
     sizes = checked_factor(factor)
-    return Window.strided(sizes, sizes, 0)
+    return KernelGeometry.strided(sizes, sizes, 0)
 
 
 def _channels(x: SparseBase) -> int:
@@ -137,7 +137,7 @@ def _coarsened(x: Self, rule: Flooring) -> tuple[Self, _Blocks]:
     """A tensor on the coarse sites that still lacks its features, and the blocks."""
     sites = x._sites
     child = sites.child(rule)
-    blocks, scale = _Blocks.between(sites, child, rule.window), scale_after(x, rule)
+    blocks, scale = _Blocks.between(sites, child, rule.geometry), scale_after(x, rule)
     framework, earlier = x._framework, child.user_entries.get(scale, {}).get("subdivision")
     if isinstance(earlier, framework.array_type) and (
         framework.device(earlier) != framework.device(x.feats)
@@ -153,27 +153,27 @@ def _coarsened(x: Self, rule: Flooring) -> tuple[Self, _Blocks]:
 
 def _refined(x: Self, rule: Flooring, subdivision: Any) -> tuple[Self, _Blocks]:
     """A tensor on the fine sites that still lacks its features, and the blocks."""
-    sites, window, scale = x._sites, rule.window, scale_before(x, rule)
+    sites, geometry, scale = x._sites, rule.geometry, scale_before(x, rule)
     link = sites.link
-    can_undo = link and isinstance(link.rule, Flooring) and link.rule.window == window
+    can_undo = link and isinstance(link.rule, Flooring) and link.rule.geometry == geometry
     if link and can_undo and (link.rule == rule or subdivision is None):
-        return x._on(None, link.parent, scale), _Blocks.between(link.parent, sites, window)
+        return x._on(None, link.parent, scale), _Blocks.between(link.parent, sites, geometry)
     if subdivision is None:
         raise ValueError(
-            f"subdivision is needed, since x does not come from downsampling by {window.stride}. "
-            f"Pass a bool ({len(sites)}, {window.taps}) mask of the children to make."
+            f"subdivision is needed, since x does not come from downsampling by {geometry.stride}. "
+            f"Pass a bool ({len(sites)}, {geometry.taps}) mask of the children to make."
         )
-    places = sites.ops.nonzero(row_mask(x, "subdivision", subdivision, window.taps).reshape(-1))
+    places = sites.ops.nonzero(row_mask(x, "subdivision", subdivision, geometry.taps).reshape(-1))
     check_row_count("The layer's output", len(places))
     # A residual block subdivides two tensors alike, so the latest plan is kept.
-    key = ("latest subdivision", window)
+    key = ("latest subdivision", geometry)
     plan = sites.cache.get(key)
     if plan is None or not sites.ops.equal(plan[0].places, places):
         sites.index  # noqa: B018  Refuses duplicates.
-        blocks = _Blocks(sites.ops, places, len(sites), window.taps)
-        plan = sites.cache[key] = blocks, blocks.fine_coords(sites, window.stride)
+        blocks = _Blocks(sites.ops, places, len(sites), geometry.taps)
+        plan = sites.cache[key] = blocks, blocks.fine_coords(sites, geometry.stride)
     extent = None
     if sites.extent is not None:
-        width, height, depth = (n * s for n, s in zip(sites.extent, window.stride, strict=True))
+        width, height, depth = (n * s for n, s in zip(sites.extent, geometry.stride, strict=True))
         extent = (width, height, depth)
     return x._on(None, SiteSet(sites.ops, plan[1], sites.batch_size, extent), scale), plan[0]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from .._backends.row_reduce import Fold
+from .._backends.row_reduce import ReduceRows
 from .._core.cache import Cache
 from .._core.checks import Triple
 from .._core.framework import Array
@@ -19,16 +19,16 @@ from .merging import Merge
 
 
 @untraced
-def prune(fold: Fold, x: Self, mask: Any) -> Self:
+def prune(reduce_rows: ReduceRows, x: Self, mask: Any) -> Self:
     sites = x._sites
     sites.bounds()
     kept = sites.ops.nonzero(row_mask(x, "mask", mask, 1).reshape(-1))
-    feats = fold("sum", RowMap.picking(sites.ops, kept, len(sites)), x.feats)
+    feats = reduce_rows("sum", RowMap.picking(sites.ops, kept, len(sites)), x.feats)
     return x._on(feats, SiteSet(sites.ops, sites.coords[kept], sites.batch_size, sites.extent))
 
 
 @untraced
-def sort(fold: Fold, x: Self) -> Self:
+def sort(reduce_rows: ReduceRows, x: Self) -> Self:
     sites = x._sites
     order = sites.index.order
     if order is None:
@@ -37,7 +37,7 @@ def sort(fold: Fold, x: Self) -> Self:
         "sorted",
         lambda: (sites.coords[order], RowMap.picking(sites.ops, order, len(sites)), Cache()),
     )
-    return x._on(fold("sum", rows, x.feats), _derived(sites, coords, sites.extent, cache))
+    return x._on(reduce_rows("sum", rows, x.feats), _derived(sites, coords, sites.extent, cache))
 
 
 @untraced
@@ -60,20 +60,21 @@ def checked_list(kind: type[Self], inputs: Sequence[Self]) -> list[Self]:
 
 
 @untraced
-def union(fold: Fold, inputs: Sequence[Self]) -> list[Self]:
+def union(reduce_rows: ReduceRows, inputs: Sequence[Self]) -> list[Self]:
     sites, placements = _plan_union(inputs)
     return [
-        x._on(fold("sum", rows, x.feats), sites) for x, rows in zip(inputs, placements, strict=True)
+        x._on(reduce_rows("sum", rows, x.feats), sites)
+        for x, rows in zip(inputs, placements, strict=True)
     ]
 
 
-def add(fold: Fold, x: Self, y: Self) -> Self:
+def add(reduce_rows: ReduceRows, x: Self, y: Self) -> Self:
     if tuple(x.feats.shape[1:]) != tuple(y.feats.shape[1:]):
         raise ValueError(
             f"x and y must have the same channels, got {tuple(x.feats.shape[1:])} and "
             f"{tuple(y.feats.shape[1:])}. To broadcast, add the results of sparse_union."
         )
-    left, right = union(fold, [x, y])
+    left, right = union(reduce_rows, [x, y])
     return left._with_feats(left.feats + right.feats)
 
 

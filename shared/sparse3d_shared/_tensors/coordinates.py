@@ -10,7 +10,7 @@ from .._geometry.keys import check_int32_range
 from .._geometry.sites import SiteSet
 
 
-class Geometry:
+class Coordinates:
     """Shared by every tensor with the same `coords` array, so an edit reaches them all at once."""
 
     def __init__(
@@ -34,32 +34,32 @@ class Geometry:
             tracer().notice(self, coords)
 
     @classmethod
-    def on(cls, framework: Framework, sites: SiteSet) -> "Geometry":
-        """The geometry of known sites. Its `coords` array is made when somebody asks for it."""
-        geometry = cls(framework, None, sites.batch_size, sites.extent)
-        geometry._sites = sites
-        tracer().notice(geometry, None)
-        return geometry
+    def on(cls, framework: Framework, sites: SiteSet) -> "Coordinates":
+        """Those of known sites. The `coords` array is made when somebody asks for it."""
+        coordinates = cls(framework, None, sites.batch_size, sites.extent)
+        coordinates._sites = sites
+        tracer().notice(coordinates, None)
+        return coordinates
 
     @property
     def has_sites(self) -> bool:
         return self._sites is not None
 
-    def moved(self, like: Array) -> "Geometry":
-        """A geometry with coordinates of its own, on the device of `like`."""
-        moved = Geometry.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))
+    def moved(self, like: Array) -> "Coordinates":
+        """A copy with an array of its own, on the device of `like`."""
+        moved = Coordinates.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))
         moved.batch_size, moved.min_batch_size = self.batch_size, self.min_batch_size
         return moved
 
-    def declaring(self, batch_size: int | None, like: Array) -> "Geometry":
-        """This geometry with a batch size, or none. It keeps the site set if B stays the same."""
+    def declaring(self, batch_size: int | None, like: Array) -> "Coordinates":
+        """These with a batch size, or none. The site set is kept if B stays the same."""
         if (batch_size, 0) == (self.batch_size, self.min_batch_size):
             return self
-        geometry = Geometry(self.framework, self.coords(like), batch_size, self.extent)
+        coordinates = Coordinates(self.framework, self.coords(like), batch_size, self.extent)
         sites = self.sites()
         if sites.batch_size == (sites.bounds()[1][0] + 1 if batch_size is None else batch_size):
-            geometry._sites = sites
-        return geometry
+            coordinates._sites = sites
+        return coordinates
 
     def coords(self, like: Array) -> Array:
         coords: Array = self._coords
@@ -83,16 +83,16 @@ class Geometry:
             tracer().notice(self, self._coords)
         return self._coords
 
-    def showing(self, coords: Array, batch_size: int | None, min_batch_size: int) -> "Geometry":
-        """The geometry of assigned coordinates. It keeps the site set if they equal its own."""
+    def showing(self, coords: Array, batch_size: int | None, min_batch_size: int) -> "Coordinates":
+        """Those of an assigned array. The site set is kept if the values are the same."""
         if coords is self._coords:
             return self
         framework = self.framework
-        geometry = Geometry(framework, coords, batch_size, self.extent, min_batch_size)
+        coordinates = Coordinates(framework, coords, batch_size, self.extent, min_batch_size)
         if self._sites is not None and self._sites.ops == framework.plan_ops(coords):
             # With no version recorded, its first use compares the contents.
-            geometry._sites = self._sites
-        return geometry
+            coordinates._sites = self._sites
+        return coordinates
 
     @untraced
     def sites(self) -> SiteSet:

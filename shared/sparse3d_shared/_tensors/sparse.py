@@ -10,7 +10,7 @@ from .._core.framework import Array
 from .._core.tracing import untraced
 from .._geometry.samples import Samples, sample_of_rows
 from .._geometry.sites import SiteSet, largest_extent
-from .coordinates import Geometry, check_coords, int32_coords
+from .coordinates import Coordinates, check_coords, int32_coords
 from .dense import box_coords, from_grid, to_grid
 from .sample_math import split_samples
 from .storage import FORMAT, Scale, check_format, load_scale, load_sites, store_scale, store_sites
@@ -47,7 +47,7 @@ class SparseBase(VarLenBase):
         if spatial_shape is not None:
             spatial_shape = checked_triple("spatial_shape", spatial_shape, 0, 2**31)
         self._feats = feats
-        self._geometry = Geometry(self._framework, coords, _batch_size(shape), spatial_shape)
+        self._coordinates = Coordinates(self._framework, coords, _batch_size(shape), spatial_shape)
         self._scale = scale
         if spatial_cache:
             self.get_spatial_cache().update(spatial_cache)
@@ -99,13 +99,15 @@ class SparseBase(VarLenBase):
     @property
     def coords(self) -> Array:
         """The (N, 4) int32 rows (batch, x, y, z). May be assigned, or edited in place."""
-        return self._geometry.coords(self._feats)
+        return self._coordinates.coords(self._feats)
 
     @coords.setter
     def coords(self, coords: Array) -> None:
         check_coords(self._framework, coords)
-        geometry = self._geometry
-        self._geometry = geometry.showing(coords, geometry.batch_size, geometry.min_batch_size)
+        coordinates = self._coordinates
+        self._coordinates = coordinates.showing(
+            coords, coordinates.batch_size, coordinates.min_batch_size
+        )
 
     @property
     def data(self) -> dict[str, Array]:
@@ -130,7 +132,7 @@ class SparseBase(VarLenBase):
 
     @_shape.setter
     def _shape(self, shape: Sequence[int] | None) -> None:
-        self._geometry = self._geometry.declaring(_batch_size(shape), self._feats)
+        self._coordinates = self._coordinates.declaring(_batch_size(shape), self._feats)
 
     @property
     def _scale(self) -> Scale:
@@ -151,7 +153,7 @@ class SparseBase(VarLenBase):
             return result
         self._check_pair(feats, coords)
         result = self._with_feats(feats)
-        result._geometry = self._geometry.showing(coords, None, len(self))
+        result._coordinates = self._coordinates.showing(coords, None, len(self))
         return result
 
     def register_spatial_cache(self, key: Any, value: Any) -> None:
@@ -161,7 +163,7 @@ class SparseBase(VarLenBase):
     @untraced
     def get_spatial_cache(self, key: Any = None) -> Any:
         """The value kept under `key`, or None. With no key, the dict of all entries."""
-        entries = self._geometry.sites().user_entries.setdefault(self._scale, {})
+        entries = self._coordinates.sites().user_entries.setdefault(self._scale, {})
         return entries if key is None else entries.get(key)
 
     @property
@@ -171,13 +173,13 @@ class SparseBase(VarLenBase):
     @untraced
     def clear_spatial_cache(self) -> None:
         """Give this tensor alone a fresh site set: no entries, maps or link to finer sites."""
-        sites = self._geometry.sites()
+        sites = self._coordinates.sites()
         fresh = SiteSet(sites.ops, sites.coords, sites.batch_size, sites.extent)
-        self._geometry = Geometry.on(self._framework, fresh)
+        self._coordinates = Coordinates.on(self._framework, fresh)
 
     @untraced
     def __len__(self) -> int:
-        return self._geometry.sites().batch_size
+        return self._coordinates.sites().batch_size
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -191,17 +193,19 @@ class SparseBase(VarLenBase):
         check_format(state)
         self._feats = state["feats"]
         self._scale = load_scale(state["scale"])
-        self._geometry = Geometry.on(self._framework, load_sites(self._framework, state["sites"]))
+        self._coordinates = Coordinates.on(
+            self._framework, load_sites(self._framework, state["sites"])
+        )
 
     @property
     @untraced
     def _sites(self) -> SiteSet:
         """The site set, known to match `feats`: either may have been assigned on its own."""
-        sites, feats = self._geometry.sites(), self._feats
+        sites, feats = self._coordinates.sites(), self._feats
         _check_same_rows(feats.shape[0], len(sites))
         if sites.ops != self._framework.plan_ops(feats):
-            self._geometry = self._geometry.moved(feats)
-            return self._geometry.sites()
+            self._coordinates = self._coordinates.moved(feats)
+            return self._coordinates.sites()
         return sites
 
     @property
@@ -212,20 +216,20 @@ class SparseBase(VarLenBase):
     def _from_sites(cls: type[Self], feats: Array, sites: SiteSet) -> Self:
         tensor = object.__new__(cls)
         tensor._feats, tensor._scale_factors = feats, _UNIT_SCALE
-        tensor._geometry = Geometry.on(cls._framework, sites)
+        tensor._coordinates = Coordinates.on(cls._framework, sites)
         return tensor
 
     def _on(self: Self, feats: Array, sites: SiteSet, scale: Scale | None = None) -> Self:
         """A tensor of this kind on other sites, at this scale unless one is given."""
         result = self._with_feats(feats)
-        result._geometry = Geometry.on(self._framework, sites)
+        result._coordinates = Coordinates.on(self._framework, sites)
         result._scale_factors = scale or self._scale
         return result
 
     @untraced
     def _transferred(self: Self, feats: Array) -> Self:
         result = self._with_feats(feats)
-        result._geometry = self._geometry.moved(feats)
+        result._coordinates = self._coordinates.moved(feats)
         return result
 
     def _selection(self: Self, feats: Array, rows: Any, lengths: list[int]) -> Self:
@@ -237,7 +241,10 @@ class SparseBase(VarLenBase):
     def _aligned(self: Self, other: VarLenBase) -> Self:
         if not isinstance(other, SparseBase):
             return super()._aligned(other)
-        if other._geometry is self._geometry and other._feats.shape[0] == self._feats.shape[0]:
+        if (
+            other._coordinates is self._coordinates
+            and other._feats.shape[0] == self._feats.shape[0]
+        ):
             return self
         return self._merged_with(other)
 

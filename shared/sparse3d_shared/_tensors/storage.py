@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from .._core.framework import Array, Framework
-from .._geometry.kernel_geometry import Window
+from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.site_rules import RULES
 from .._geometry.sites import Link, SiteSet
 from .coordinates import check_coords, int32_coords
@@ -47,7 +47,7 @@ def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, 
         and {
             "parent": store_sites(framework, link.parent, like),
             "rule": next(name for name, rule in RULES.items() if type(link.rule) is rule),
-            "window": dataclasses.asdict(link.rule.window),
+            "window": dataclasses.asdict(link.rule.geometry),
             "indice_key": link.indice_key,
         },
     }
@@ -57,7 +57,7 @@ def load_sites(framework: Framework, stored: dict[str, Any]) -> SiteSet:
     coords, link = stored["coords"], stored["link"]
     check_coords(framework, coords)
     if link is not None:
-        rule = RULES[link["rule"]](Window(**link["window"]))
+        rule = RULES[link["rule"]](KernelGeometry(**link["window"]))
         link = Link(load_sites(framework, link["parent"]), rule, link["indice_key"])
     ops = framework.plan_ops(coords)
     private = ops.copy(framework.to_plan(int32_coords(framework, coords)))

@@ -18,7 +18,7 @@ from sparse3d_shared._backends.choice import (
 )
 from sparse3d_shared._backends.first_run import require_working
 from sparse3d_shared._core.plan_ops import HOST, PlanArray
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.keys import SiteIndex
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 from sparse3d_shared._geometry.site_rules import Covering
@@ -38,8 +38,8 @@ class _Triton:
     def __init__(self, on_fault: Callable[[BackendBroken], None]) -> None:
         self._on_fault = on_fault
 
-    def search(self, sources: SiteIndex, targets: SiteIndex, window: Window) -> PlanArray:
-        entries = self._attempt(planning.search, PORTABLE.search, sources, targets, window)
+    def search(self, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> PlanArray:
+        entries = self._attempt(planning.search, PORTABLE.search, sources, targets, geometry)
         return sources.ops.adopt(entries)
 
     def gather_multiply(
@@ -107,7 +107,7 @@ def checked_planner(device: torch.device) -> ModuleType:
 
 @functools.cache
 def _planner_fault(device: torch.device) -> str | None:
-    rule = Covering(Window.strided(3, 2, 1))
+    rule = Covering(KernelGeometry.strided(3, 2, 1))
     entries = torch.tensor([[2, -1], [0, 2]], dtype=torch.int32, device=device)
     # Close sites have their outputs marked in a grid, and distant ones have them sorted.
     for far in (3, 1001):
@@ -115,7 +115,7 @@ def _planner_fault(device: torch.device) -> str | None:
         child = SiteSet(HOST, coords).child(rule).index
         box = child.box
         try:
-            keys = planning.covering_keys(box, torch.from_numpy(coords).to(device), rule.window)
+            keys = planning.covering_keys(box, torch.from_numpy(coords).to(device), rule.geometry)
             sites = planning.coords(box, keys)
             results = sites.tolist(), planning.keys(box, sites).tolist()
             transposed = planning.transposed(entries, 3).tolist()

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.keys import Box, SiteIndex
 
 from ..._arrays.plan_ops import DevicePlanOps
@@ -36,11 +36,11 @@ def coords(box: Box, keys: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def covering_keys(box: Box, coords: torch.Tensor, window: Window) -> torch.Tensor:
+def covering_keys(box: Box, coords: torch.Tensor, geometry: KernelGeometry) -> torch.Tensor:
     """The ascending keys of the cells of `box` whose window holds one of `coords`."""
-    axes = [_solved_axis(kernel, stride, step) for kernel, stride, _, step in window.axes()]
+    axes = [_solved_axis(kernel, stride, step) for kernel, stride, _, step in geometry.axes()]
     per_row = math.prod(axis[-1] for axis in axes)
-    origins = [low * s - p for low, (_, s, p, _) in zip(box.lows[1:], window.axes(), strict=True)]
+    origins = [low * s - p for low, (_, s, p, _) in zip(box.lows[1:], geometry.axes(), strict=True)]
     marking = box.volume <= min(_CELLS_PER_CANDIDATE * per_row * len(coords), _MOST_CELLS)
 
     def propose(rows: torch.Tensor, marks: torch.Tensor, listed: torch.Tensor) -> None:
@@ -62,14 +62,14 @@ def covering_keys(box: Box, coords: torch.Tensor, window: Window) -> torch.Tenso
     return found
 
 
-def search(sources: SiteIndex, targets: SiteIndex, window: Window) -> torch.Tensor:
+def search(sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> torch.Tensor:
     # The interpreter's sets are planned on the host, and `as_tensor` shares their memory.
     source_keys, target_coords = _tensor(sources.keys), _tensor(targets.coords).contiguous()
-    entries = target_coords.new_empty((len(target_coords), window.taps))
+    entries = target_coords.new_empty((len(target_coords), geometry.taps))
     # Undilated z taps are consecutive keys, so one search serves them all.
-    run = window.kernel[2] if window.dilation[2] == 1 else 1
-    runs = window.taps // run
-    origins = (low + p for low, p in zip(sources.box.lows[1:], window.padding, strict=True))
+    run = geometry.kernel[2] if geometry.dilation[2] == 1 else 1
+    runs = geometry.taps // run
+    origins = (low + p for low, p in zip(sources.box.lows[1:], geometry.padding, strict=True))
     launch(
         _search,
         ceil_div(len(entries) * runs, _BLOCK),
@@ -85,9 +85,9 @@ def search(sources: SiteIndex, targets: SiteIndex, window: Window) -> torch.Tens
         len(entries),
         run,
         runs,
-        *window.kernel[1:],
-        *window.stride,
-        *window.dilation,
+        *geometry.kernel[1:],
+        *geometry.stride,
+        *geometry.dilation,
         *origins,
         *sources.box.sizes,
         BLOCK=_BLOCK,

@@ -10,7 +10,7 @@ from torch import nn
 
 from sparse3d_shared._core.checks import Triple, checked_int
 from sparse3d_shared._core.tracing import untraced
-from sparse3d_shared._geometry.kernel_geometry import UNIT, Window
+from sparse3d_shared._geometry.kernel_geometry import UNIT, KernelGeometry
 from sparse3d_shared._geometry.site_rules import Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._layers.convolution import initial_bound
@@ -26,7 +26,7 @@ class _UndilatedSpreading(Spreading):
     """spconv leaves dilation out of a transposed layer's output shape."""
 
     def extent(self, parent_extent: Triple) -> Triple:
-        return Spreading(replace(self.window, dilation=UNIT)).extent(parent_extent)
+        return Spreading(replace(self.geometry, dilation=UNIT)).extent(parent_extent)
 
 
 class SparseConvolution(Windowed):
@@ -94,20 +94,20 @@ class SparseConvolution(Windowed):
         check_tensor(input, self.ndim)
         if self.conv1x1:
             return input.replace_feature(self.pointwise(input.features))
-        (sites, x), window = input._native(), self._window
-        weight = self.weight.reshape(self.out_channels, *window.kernel, self.in_channels)
+        (sites, x), geometry = input._native(), self._window
+        weight = self.weight.reshape(self.out_channels, *geometry.kernel, self.in_channels)
         if self.subm:
-            feats = sparse_conv3d(x, weight, self.bias, dilation=window.dilation).feats
+            feats = sparse_conv3d(x, weight, self.bias, dilation=geometry.dilation).feats
             out = input.replace_feature(sites.spread(feats))
-            return self._recorded(out, IndiceData("submanifold", window, sites, sites))
+            return self._recorded(out, IndiceData("submanifold", geometry, sites, sites))
         if self.inverse:
             return self._undo(input, x, weight.swapaxes(0, 4))
         if self.transposed:
-            targets = sites.distinct.child(_UndilatedSpreading(window))
-            result = self._spread_onto(targets, x, weight.swapaxes(0, 4), window)
+            targets = sites.distinct.child(_UndilatedSpreading(geometry))
+            result = self._spread_onto(targets, x, weight.swapaxes(0, 4), geometry)
             return self._on_new_sites(input, sites, result, "transposed")
-        geometry = window.stride, window.dilation, window.padding, LINK
-        result = sparse_conv3d(x, weight, self.bias, *geometry)
+        settings = geometry.stride, geometry.dilation, geometry.padding, LINK
+        result = sparse_conv3d(x, weight, self.bias, *settings)
         return self._on_new_sites(input, sites, result, "strided")
 
     def pointwise(self, features: torch.Tensor) -> torch.Tensor:
@@ -129,25 +129,25 @@ class SparseConvolution(Windowed):
                 "An inverse layer needs the indice_key of an earlier regular convolution or pool, "
                 f"one of {keys}; got {self.indice_key!r}."
             )
-        window, fine, coarse = record.window, record.inputs.distinct, record.outputs.distinct
-        if window.kernel != self._window.kernel:
+        geometry, fine, coarse = record.window, record.inputs.distinct, record.outputs.distinct
+        if geometry.kernel != self._window.kernel:
             raise ValueError(
                 f"kernel_size must be that of the layer {self.indice_key!r}, "
-                f"{window.kernel[-self.ndim :]}; got {self.kernel_size}."
+                f"{geometry.kernel[-self.ndim :]}; got {self.kernel_size}."
             )
         if coarse.link is not None and x._sites.same_sites(coarse):
-            geometry = window.stride, window.dilation, LINK
-            result = sparse_inverse_conv3d(x._on(x.feats, coarse), weight, self.bias, *geometry)
+            settings = geometry.stride, geometry.dilation, LINK
+            result = sparse_inverse_conv3d(x._on(x.feats, coarse), weight, self.bias, *settings)
         else:  # The indices have changed since, so the recorded map would be stale.
-            result = self._spread_onto(fine, x, weight, window)
+            result = self._spread_onto(fine, x, weight, geometry)
         return input._moved(record.inputs.spread(result.feats), record.inputs)
 
     def _spread_onto(
-        self, targets: SiteSet, x: SparseTensor, weight: torch.Tensor, window: Window
+        self, targets: SiteSet, x: SparseTensor, weight: torch.Tensor, geometry: KernelGeometry
     ) -> SparseTensor:
         onto = SparseTensor._from_sites(x.feats.new_empty(len(targets), 0), targets)
-        geometry = window.stride, window.dilation, window.padding
-        return sparse_conv_transpose3d(x, weight, self.bias, *geometry, onto=onto)
+        settings = geometry.stride, geometry.dilation, geometry.padding
+        return sparse_conv_transpose3d(x, weight, self.bias, *settings, onto=onto)
 
 
 class _Fixed(SparseConvolution):

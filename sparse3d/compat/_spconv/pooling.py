@@ -32,9 +32,9 @@ class _Pool(Windowed):
         super().__init__(name)
         sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
         self._configure(self.ndim, sizes, indice_key, algo, record_voxel_count)
-        window = self._window
+        geometry = self._window
         self._pool = self._native_class(
-            window.kernel, window.stride, window.padding, window.dilation, LINK
+            geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, LINK
         )
 
     @untraced

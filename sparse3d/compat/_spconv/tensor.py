@@ -9,7 +9,7 @@ import torch
 
 from sparse3d_shared._core.checks import check_batch_size, checked_int, type_name
 from sparse3d_shared._core.tracing import untraced
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._arrays.framework import TORCH
 from ..._tensors import SparseTensor
@@ -21,7 +21,7 @@ class IndiceData:
     """What an `indice_key` names: a layer's geometry and the sites on both of its sides."""
 
     kind: str  # "submanifold", "strided" or "transposed".
-    window: Window
+    window: KernelGeometry  # Released pickles hold this name.
     inputs: Sites
     outputs: Sites
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sparse3d_shared._core.checks import checked_int
-from sparse3d_shared._geometry.kernel_geometry import Window
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._tensors import SparseTensor
 from .containers import SparseModule
@@ -44,7 +44,8 @@ class Windowed(SparseModule):
         )
         self.indice_key, self.algo = indice_key, algo or ConvAlgo.Native
         self.record_voxel_count = counts
-        self._window = Window.strided(
+        # Released pickles hold this name.
+        self._window = KernelGeometry.strided(
             as_3d(self.kernel_size, 1),
             as_3d(self.stride, 1),
             as_3d(self.padding, 0),

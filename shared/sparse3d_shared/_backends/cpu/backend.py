@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..._core.framework import Array, Framework
-from ..._geometry.kernel_geometry import Window
+from ..._geometry.kernel_geometry import KernelGeometry
 from ..._geometry.keys import SiteIndex
 from ..._geometry.neighbours import NeighbourTable
 from ..._geometry.row_maps import RowMap
 from . import load_kernels
-from .threads import Team
+from .threads import Threads
 
 
 class CpuBackend:
@@ -27,16 +27,18 @@ class CpuBackend:
     def __init__(
         self,
         framework: Framework,
-        team: Team,
+        threads: Threads,
         view: Callable[[Array], np.ndarray],
         new_output: Callable[[tuple[int, ...], Any], tuple[Array, np.ndarray]],
     ) -> None:
         self._kernels = load_kernels()
-        self._framework, self._team = framework, team
+        self._framework, self._threads = framework, threads
         self._view, self._new_output = view, new_output
 
-    def search(self, sources: SiteIndex, targets: SiteIndex, window: Window) -> np.ndarray:
-        return self._kernels.search(self._team, sources, targets, window)
+    def search(
+        self, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry
+    ) -> np.ndarray:
+        return self._kernels.search(self._threads, sources, targets, geometry)
 
     def gather_multiply(
         self, feats: Array, weight: Array, bias: Array | None, table: NeighbourTable, mirrored: bool
@@ -44,7 +46,7 @@ class CpuBackend:
         shape = table.target_count, weight.shape[0] * weight.shape[1]
         out, view = self._new_output(shape, feats.dtype)
         self._kernels.gather_multiply(
-            self._team,
+            self._threads,
             _precision(feats),
             self._view(feats),
             self._view(self._framework.widened(weight)),
@@ -64,14 +66,16 @@ class CpuBackend:
             xp.float64 if dtype == xp.float64 else xp.float32,
         )
         operands = self._view(target_feats), self._view(source_feats)
-        self._kernels.weight_gradient(self._team, _precision(source_feats), *operands, table, view)
+        self._kernels.weight_gradient(
+            self._threads, _precision(source_feats), *operands, table, view
+        )
         return self._framework.astype(out, dtype)
 
-    def fold_rows(self, op: str, rows: RowMap, *operands: Array) -> Array:
+    def reduce_rows(self, op: str, rows: RowMap, *operands: Array) -> Array:
         feats = operands[0]
         out, view = self._new_output((rows.target_count, feats.shape[1]), feats.dtype)
         views = map(self._view, operands)
-        self._kernels.fold_rows(self._team, _precision(feats), op, rows, view, *views)
+        self._kernels.reduce_rows(self._threads, _precision(feats), op, rows, view, *views)
         return out
 
 

@@ -18,8 +18,8 @@ from .jobs import (
 )
 from .memory import aligned_empty
 from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
-from .reduce_vectors import fold
-from .threads import Team
+from .reduce_vectors import reduce_vectors
+from .threads import Threads
 from .vectors import DTYPES
 
 _ROWS_PER_TASK = 512
@@ -31,7 +31,7 @@ _MAX_COPY_BYTES = 32 << 20
 
 
 def gather_multiply(
-    team: Team,
+    threads: Threads,
     precision: str,
     feats: np.ndarray,
     weight: np.ndarray,
@@ -46,10 +46,12 @@ def gather_multiply(
     packed[:taps] = weight[:, 0, :: -1 if mirrored else 1, 0].T
     packed[taps] = 0 if bias is None else bias
     tasks = -(-rows // _ROWS_PER_TASK)
-    workers = min(team.threads_for(rows, taps, weight.size), tasks)
+    workers = min(threads.count_for(rows, taps, weight.size), tasks)
     lists = Scratch(2 * taps, np.int32)
     kernel = compiled(_depthwise_kernel, precision)
-    Job(kernel, tasks, workers, feats, packed, table.entries, out, lists, taps, channels).run(team)
+    Job(kernel, tasks, workers, feats, packed, table.entries, out, lists, taps, channels).run(
+        threads
+    )
 
 
 def _depthwise_kernel(precision: str) -> Any:
@@ -72,7 +74,7 @@ def _depthwise_kernel(precision: str) -> Any:
                     source = table[at(row * taps + tap)]
                     sources[count], present_taps[count] = source, tap
                     count += at(source >= 0)
-                fold(
+                reduce_vectors(
                     "product", 0, count, channels,
                     feats, sources, packed, present_taps,
                     packed, taps * channels, out, row * channels,
@@ -83,7 +85,7 @@ def _depthwise_kernel(precision: str) -> Any:
 
 
 def weight_gradient(
-    team: Team,
+    threads: Threads,
     precision: str,
     target_feats: np.ndarray,
     source_feats: np.ndarray,
@@ -93,7 +95,7 @@ def weight_gradient(
     (rows, channels), taps = target_feats.shape, table.taps
     # The ranges fix the order of the sums, so they must not depend on the thread count.
     ranges = max(1, min(rows // _ROWS_PER_RANGE, _MAX_RANGES, _MAX_COPY_BYTES // out.nbytes))
-    workers = min(team.threads_for(rows, taps, out.size), ranges)
+    workers = min(threads.count_for(rows, taps, out.size), ranges)
     copies = np.zeros((ranges, taps, channels), out.dtype)
     Job(
         compiled(_depthwise_gradient_kernel, precision),
@@ -103,7 +105,7 @@ def weight_gradient(
         Scratch(2 * _STRETCH, np.int64),
         *(rows, ranges, taps, channels),
         pair_scratch(_STRETCH),
-    ).run(team)
+    ).run(threads)
     with np.errstate(all="ignore"):
         out[:, 0, :, 0] = copies.sum(0, np.float64).T
 
@@ -136,7 +138,7 @@ def _depthwise_gradient_kernel(precision: str) -> Any:
                         pair = lists[at(first_pair + number)]
                         sources[number], targets[number] = pair & SOURCE_MASK, pair >> 32
                     copy = (task * taps + tap) * channels
-                    fold(
+                    reduce_vectors(
                         "product", 0, pairs, channels,
                         source_feats, sources, stretch, targets,
                         copies, copy, copies, copy,

@@ -18,7 +18,7 @@ from .jobs import (
 )
 from .packing import pack_weight, padded
 from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
-from .threads import Team
+from .threads import Threads
 from .tiles import multiply_rows, prefetch_sources
 from .vectors import DTYPES, TILE_ROWS, copy_row, tile_columns
 
@@ -30,7 +30,7 @@ _IN_ORDER = np.arange(TILE_ROWS, dtype=np.int64)  # The sources of rows that wer
 
 
 def gather_multiply(
-    team: Team,
+    threads: Threads,
     precision: str,
     feats: np.ndarray,
     weight: np.ndarray,
@@ -41,17 +41,17 @@ def gather_multiply(
 ) -> None:
     groups, group_out, taps, group_in = weight.shape
     rows, compute = table.target_count, DTYPES[precision][1]
-    threads = team.threads_for(rows, taps, weight.size)
-    packed = pack_weight(team, threads, weight, mirrored)
+    thread_count = threads.count_for(rows, taps, weight.size)
+    packed = pack_weight(threads, thread_count, weight, mirrored)
     start = np.zeros((groups, padded(group_out, compute)), compute)
     if bias is not None:
         start[:, :group_out] = bias.reshape(groups, group_out)
 
     # Equal blocks, the same number for each thread.
-    tasks = -(-rows // (_ROW_BLOCK * threads)) * threads
+    tasks = -(-rows // (_ROW_BLOCK * thread_count)) * thread_count
     block = -(-rows // tasks)
     tasks = -(-rows // block)
-    workers = min(threads, tasks)
+    workers = min(thread_count, tasks)
     Job(
         compiled(_gather_multiply_kernel, precision),
         tasks,
@@ -65,7 +65,7 @@ def gather_multiply(
         Scratch(TILE_ROWS * _DEPTH_BLOCK, compute),
         pair_scratch(block),
         *(rows, block, groups, group_out, taps, group_in),
-    ).run(team)
+    ).run(threads)
 
 
 def _gather_multiply_kernel(precision: str) -> Any:

@@ -17,7 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from .memory import CACHE_LINE
-from .threads import Team
+from .threads import Threads
 
 _NEXT_WORKER, _NEXT_TASK, _FINISHED, _TASKS, _WORKERS, _ARGUMENTS = range(6)
 _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -82,8 +82,8 @@ class Job:
     def work(self) -> None:
         _KERNEL_TYPE(self.function_address)(self.address)
 
-    def run(self, team: Team) -> None:
-        team.run(self, int(self._words[_WORKERS]))
+    def run(self, threads: Threads) -> None:
+        threads.run(self, int(self._words[_WORKERS]))
         # A C function cannot raise; it prints the error and returns early.
         if self._words[_FINISHED] != self._words[_TASKS]:
             raise RuntimeError("A sparse3d CPU kernel stopped early. Please report this as a bug.")

@@ -10,17 +10,17 @@ from ..._geometry.neighbours import NeighbourTable
 from ..._geometry.row_maps import RowMap
 from . import depthwise as _depthwise
 from . import gather_multiply as _forward
-from . import reduce_rows as _fold
+from . import reduce_rows as _reduction
 from . import weight_gradient as _backward
 from .search import search
-from .threads import Team
+from .threads import Threads
 from .vectors import CONVERTS_FLOAT16, DTYPES
 
-__all__ = ["fold_rows", "gather_multiply", "search", "weight_gradient"]
+__all__ = ["gather_multiply", "reduce_rows", "search", "weight_gradient"]
 
 
 def gather_multiply(
-    team: Team,
+    threads: Threads,
     precision: str,
     feats: np.ndarray,
     weight: np.ndarray,
@@ -36,17 +36,17 @@ def gather_multiply(
         return
     if precision == "float16" and not CONVERTS_FLOAT16:
         wide = np.empty(out.shape, np.float32)
-        gather_multiply(team, "float32", feats.astype("f4"), weight, bias, table, mirrored, wide)
+        gather_multiply(threads, "float32", feats.astype("f4"), weight, bias, table, mirrored, wide)
         with np.errstate(over="ignore"):
             out[:] = wide
     else:
         feats = np.ascontiguousarray(feats)
         kernels = _depthwise if _is_depthwise(weight) else _forward
-        kernels.gather_multiply(team, precision, feats, weight, bias, table, mirrored, out)
+        kernels.gather_multiply(threads, precision, feats, weight, bias, table, mirrored, out)
 
 
 def weight_gradient(
-    team: Team,
+    threads: Threads,
     precision: str,
     target_feats: np.ndarray,
     source_feats: np.ndarray,
@@ -61,13 +61,13 @@ def weight_gradient(
         precision = dtype = "float32"
     targets, sources = (np.ascontiguousarray(f, dtype) for f in (target_feats, source_feats))
     kernels = _depthwise if _is_depthwise(out) else _backward
-    kernels.weight_gradient(team, precision, targets, sources, table, out)
+    kernels.weight_gradient(threads, precision, targets, sources, table, out)
 
 
-def fold_rows(
-    team: Team, precision: str, op: str, rows: RowMap, out: np.ndarray, *operands: np.ndarray
+def reduce_rows(
+    threads: Threads, precision: str, op: str, rows: RowMap, out: np.ndarray, *operands: np.ndarray
 ) -> None:
-    """`fold_stock` on two-dimensional floating operands."""
+    """`reduce_rows_portable` on two-dimensional floating operands."""
     counts = rows.source_count, rows.source_count, rows.target_count
     for array, count in zip(operands, counts[: 3 if op == "tied" else 1], strict=True):
         _check_rows(array, count, out.shape[1])
@@ -77,11 +77,13 @@ def fold_rows(
         return
     if precision == "float16" and not CONVERTS_FLOAT16:
         wide = np.empty(out.shape, np.float32)
-        fold_rows(team, "float32", op, rows, wide, *(array.astype("f4") for array in operands))
+        reduce_rows(threads, "float32", op, rows, wide, *(array.astype("f4") for array in operands))
         with np.errstate(over="ignore"):
             out[:] = wide
     else:
-        _fold.fold_rows(team, precision, op, rows, out, *map(np.ascontiguousarray, operands))
+        _reduction.reduce_rows(
+            threads, precision, op, rows, out, *map(np.ascontiguousarray, operands)
+        )
 
 
 def _is_depthwise(weight: np.ndarray) -> bool:

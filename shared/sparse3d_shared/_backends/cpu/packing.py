@@ -13,7 +13,7 @@ from .jobs import (
     int_argument,
 )
 from .memory import aligned_empty
-from .threads import Team
+from .threads import Threads
 from .vectors import DTYPES, tile_columns
 
 _ELEMENTS_PER_THREAD = 1 << 16
@@ -31,7 +31,9 @@ def empty_packed(weight: np.ndarray, copies: int = 1) -> np.ndarray:
     return aligned_empty(copies * size, weight.dtype)
 
 
-def pack_weight(team: Team, threads: int, weight: np.ndarray, mirrored: bool) -> np.ndarray:
+def pack_weight(
+    threads: Threads, thread_count: int, weight: np.ndarray, mirrored: bool
+) -> np.ndarray:
     """Never cached: training code edits weights in ways that no version counter sees."""
     if min(weight.strides) < 0:
         weight = weight.copy()
@@ -43,28 +45,28 @@ def pack_weight(team: Team, threads: int, weight: np.ndarray, mirrored: bool) ->
     origin = 0
     if mirrored:
         origin, steps[2] = steps[2] * (weight.shape[2] - 1), -steps[2]
-    _run(_pack_kernel, team, threads, memory, packed, weight.shape, origin, *steps)
+    _run(_pack_kernel, threads, thread_count, memory, packed, weight.shape, origin, *steps)
     return packed
 
 
-def sum_packed(team: Team, threads: int, copies: np.ndarray, out: np.ndarray) -> None:
+def sum_packed(threads: Threads, thread_count: int, copies: np.ndarray, out: np.ndarray) -> None:
     """Add packed gradients up, in order, into a contiguous weight. Overwrites the first copy."""
-    _run(_sum_kernel, team, threads, out, copies, out.shape)
+    _run(_sum_kernel, threads, thread_count, out, copies, out.shape)
 
 
 def _run(
     build: Any,
-    team: Team,
-    threads: int,
+    threads: Threads,
+    thread_count: int,
     weight: np.ndarray,
     packed: np.ndarray,
     shape: tuple[int, ...],
     *arguments: int,
 ) -> None:
     """A task for each tap of each group."""
-    workers = min(threads, 1 + packed.size // _ELEMENTS_PER_THREAD)
+    workers = min(thread_count, 1 + packed.size // _ELEMENTS_PER_THREAD)
     kernel = compiled(build, "float32" if packed.itemsize == 4 else "float64")
-    Job(kernel, shape[0] * shape[2], workers, weight, packed, *shape, *arguments).run(team)
+    Job(kernel, shape[0] * shape[2], workers, weight, packed, *shape, *arguments).run(threads)
 
 
 def _pack_kernel(precision: str) -> Any:

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..._geometry.row_maps import RowMap
 from .jobs import Job, array_argument, claim_task, compiled, finish_task, int_argument
-from .reduce_vectors import fold
-from .threads import Team
+from .reduce_vectors import reduce_vectors
+from .threads import Threads
 from .vectors import DTYPES, prefetch
 
 _ELEMENTS_PER_TASK = 1 << 17
@@ -17,8 +17,8 @@ _MAX_FETCHED_ENTRIES = 32
 _MAX_FETCHED_BYTES = 512
 
 
-def fold_rows(
-    team: Team, precision: str, op: str, rows: RowMap, out: np.ndarray, *operands: np.ndarray
+def reduce_rows(
+    threads: Threads, precision: str, op: str, rows: RowMap, out: np.ndarray, *operands: np.ndarray
 ) -> None:
     feats, (count, channels) = operands[0], out.shape
     source_side, target_side = operands[1:] or (feats, feats)
@@ -30,14 +30,14 @@ def fold_rows(
         )
     tasks = min(count, 1 + (count + len(rows.sources)) * channels // _ELEMENTS_PER_TASK)
     Job(
-        compiled(_fold_rows_kernel, precision, op),
+        compiled(_reduce_rows_kernel, precision, op),
         tasks,
-        min(team.size(), tasks),
+        min(threads.size(), tasks),
         *(feats, source_side, target_side, rows.starts, rows.sources, out, tasks, channels),
-    ).run(team)
+    ).run(threads)
 
 
-def _fold_rows_kernel(precision: str, op: str) -> Any:
+def _reduce_rows_kernel(precision: str, op: str) -> Any:
     stored, compute = DTYPES[precision]
     side = compute if op == "weighted" else stored
     line, fetched = (size // np.dtype(stored).itemsize for size in (64, _MAX_FETCHED_BYTES))
@@ -56,7 +56,7 @@ def _fold_rows_kernel(precision: str, op: str) -> Any:
                 for entry in range(first + _AHEAD, last):
                     for element in range(0, min(channels, fetched), line):
                         prefetch(feats, sources[at(entry)] * channels + element)
-                fold(
+                reduce_vectors(
                     op, first, end, channels,
                     feats, sources, source_side, sources,
                     target_side, row * channels, out, row * channels,

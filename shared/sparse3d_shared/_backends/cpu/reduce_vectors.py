@@ -1,4 +1,4 @@
-"""Explicit vector code that folds listed rows into one, with its totals in registers."""
+"""Explicit vector code that reduces listed rows into one, with its totals in registers."""
 
 import math
 from typing import Any
@@ -9,8 +9,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .vectors import (
-    FOLD_BYTES,
     I64,
+    REDUCE_BYTES,
     Buffer,
     buffered,
     convert,
@@ -22,7 +22,7 @@ from .vectors import (
 
 
 @intrinsic(prefer_literal=True)
-def fold(
+def reduce_vectors(
     typing_context: Any,
     op: Any,
     first: Any,
@@ -37,11 +37,11 @@ def fold(
     out: Any,
     out_start: Any,
 ) -> Any:
-    """Fold the rows `a[a_rows[j]]`, for j from `first` to `end`, into `out[out_start:]`.
+    """Reduce the rows `a[a_rows[j]]`, for j from `first` to `end`, into `out[out_start:]`.
 
     Rows are `channels` long, and `op` is a constant. With x for such a row:
 
-    - "sum" and "max" fold x. No rows give 0.
+    - "sum" and "max" reduce x. No rows give 0.
     - "weighted" sums `x * b[j]`.
     - "product" sums `x * b[b_rows[j]]`, then adds `c[c_start:]`.
     - "tied" sums x in the channels where `b[b_rows[j]]` equals `c[c_start:]`.
@@ -53,12 +53,12 @@ def fold(
         operands = buffered(context, builder, signature, values)[1:]
         done = I64(0)
         # As many channels at once as the registers hold, then the rest in narrower steps.
-        for width in (*(size * 8 // compute.bitwidth for size in (FOLD_BYTES, 64, 16)), 1):
+        for width in (*(size * 8 // compute.bitwidth for size in (REDUCE_BYTES, 64, 16)), 1):
             panels = builder.udiv(builder.sub(operands[2], done), I64(width))
             with cgutils.for_range(builder, panels) as panel:
                 keep_rolled(builder)
                 lane = builder.add(done, builder.mul(panel.index, I64(width)))
-                _generate_fold(builder, name, compute, width, lane, *operands)
+                _generate_reduction(builder, name, compute, width, lane, *operands)
             done = builder.add(done, builder.mul(panels, I64(width)))
         return context.get_dummy_value()
 
@@ -66,7 +66,7 @@ def fold(
     return types.void(op, *void_signature(*inputs, out, out_start).args), generate
 
 
-def _generate_fold(
+def _generate_reduction(
     builder: Any, op: str, compute: Any, width: int, lane: Any, *operands: Any
 ) -> None:
     first, end, channels, a, a_rows, b, b_rows, c, c_start, out, out_start = operands

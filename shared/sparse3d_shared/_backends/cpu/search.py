@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from ..._core.checks import MAX_KEYS
-from ..._geometry.kernel_geometry import Window
+from ..._geometry.kernel_geometry import KernelGeometry
 from ..._geometry.keys import SiteIndex
 from .jobs import (
     Job,
@@ -20,7 +20,7 @@ from .jobs import (
     int_argument,
     scratch_argument,
 )
-from .threads import Team
+from .threads import Threads
 from .vectors import prefetch
 
 _ROWS_PER_TASK = 1024
@@ -28,14 +28,16 @@ _AHEAD = 8
 _SORTED = np.empty(0, np.int32)
 
 
-def search(team: Team, sources: SiteIndex, targets: SiteIndex, window: Window) -> np.ndarray:
-    entries = np.empty((len(targets.keys), window.taps), np.int32)
+def search(
+    threads: Threads, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry
+) -> np.ndarray:
+    entries = np.empty((len(targets.keys), geometry.taps), np.int32)
     tasks = -(-len(entries) // _ROWS_PER_TASK)
-    workers = min(team.size(), tasks)
+    workers = min(threads.size(), tasks)
     # Undilated z taps are consecutive keys, so one search serves such a run of taps.
-    run = window.kernel[2] if window.dilation[2] == 1 else 1
-    taps = itertools.product(*map(range, window.kernel))
-    starts = np.array(list(taps)[::run], np.int64) * window.dilation - window.padding
+    run = geometry.kernel[2] if geometry.dilation[2] == 1 else 1
+    taps = itertools.product(*map(range, geometry.kernel))
+    starts = np.array(list(taps)[::run], np.int64) * geometry.dilation - geometry.padding
     Job(
         compiled(_search_kernel),
         tasks,
@@ -46,11 +48,11 @@ def search(team: Team, sources: SiteIndex, targets: SiteIndex, window: Window) -
         _SORTED if targets.order is None else targets.order,
         entries,
         starts - sources.box.lows[1:],
-        np.array([*sources.box.sizes, *window.stride], np.int64),
+        np.array([*sources.box.sizes, *geometry.stride], np.int64),
         Scratch(len(starts), np.int64),
-        Scratch(window.taps + 1, np.int32),
+        Scratch(geometry.taps + 1, np.int32),
         run,
-    ).run(team)
+    ).run(threads)
     return entries
 
 

@@ -19,13 +19,13 @@ _WORK_PER_ENTRY = 64
 _is_forked_child = False
 
 
-class Team:
+class Threads:
     """The calling thread and helpers from a pool. Compiled code runs without the GIL."""
 
     def __init__(self, size: Callable[[], int]) -> None:
         self.size = size
 
-    def threads_for(self, rows: int, taps: int, weights: int) -> int:
+    def count_for(self, rows: int, taps: int, weights: int) -> int:
         """How many threads a product over a table deserves."""
         return min(self.size(), 1 + rows * (weights + _WORK_PER_ENTRY * taps) // _WORK_PER_THREAD)
 
@@ -43,7 +43,7 @@ class Team:
                 helper.result()
 
 
-class OpenMPTeam(Team):
+class OpenMPThreads(Threads):
     """The threads of a library's OpenMP runtime, which would otherwise spin against ours."""
 
     def __init__(self, size: Callable[[], int], library: str) -> None:
@@ -55,7 +55,7 @@ class OpenMPTeam(Team):
         if self._parallel is None or _is_forked_child or workers == 1:
             super().run(job, workers)
         else:
-            # Always the full team: GNU OpenMP ends the threads that a smaller one leaves out.
+            # Always all of them: GNU OpenMP ends the threads that a smaller count leaves out.
             self._parallel(job.function_address, job.address, self.size(), 0)
 
 

@@ -40,8 +40,8 @@ def _tile_shape() -> tuple[int, int]:
 TILE_ROWS, _TILE_BYTES = _tile_shape()
 # On Arm, LLVM pairs the loads of unrolled steps, which pushes sums out of the registers.
 TILE_UNROLL = 1 if _IS_ARM else 4
-# The widest step of a fold. On Arm, LLVM loads all its operands first, and they must fit too.
-FOLD_BYTES = 128 if _IS_ARM else 256
+# The widest step of a reduction. On Arm, LLVM loads its operands first, and they must fit too.
+REDUCE_BYTES = 128 if _IS_ARM else 256
 _I32, I64 = ir.IntType(32), ir.IntType(64)
 
 

@@ -22,7 +22,7 @@ from .jobs import (
 )
 from .packing import empty_packed, padded, sum_packed
 from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
-from .threads import Team
+from .threads import Threads
 from .tiles import add_outer_products, prefetch_sources
 from .vectors import DTYPES, TILE_ROWS, copy_row, tile_columns
 
@@ -36,7 +36,7 @@ _MAX_COPY_BYTES = 32 << 20
 
 
 def weight_gradient(
-    team: Team,
+    threads: Threads,
     precision: str,
     target_feats: np.ndarray,
     source_feats: np.ndarray,
@@ -47,9 +47,9 @@ def weight_gradient(
     rows, compute = table.target_count, DTYPES[precision][1]
     # The ranges fix the order of the sums, so they must not depend on the thread count.
     ranges = max(1, min(rows // _ROWS_PER_RANGE, _MAX_RANGES, _MAX_COPY_BYTES // out.nbytes))
-    threads = team.threads_for(rows, taps, out.size)
-    tap_sets = min(taps, max(-(-taps // TAPS_AT_ONCE), -(-8 * threads // ranges)))
-    workers = min(threads, ranges * tap_sets)
+    thread_count = threads.count_for(rows, taps, out.size)
+    tap_sets = min(taps, max(-(-taps // TAPS_AT_ONCE), -(-8 * thread_count // ranges)))
+    workers = min(thread_count, ranges * tap_sets)
 
     copies = empty_packed(out, ranges)
     # Odd numbers of cache lines, so that the same place in each row or panel has another set.
@@ -67,8 +67,8 @@ def weight_gradient(
         Scratch(panel_rows * padded(group_out, compute), compute),
         pair_scratch(panel_rows),
         *(rows, ranges, tap_sets, source_pitch, panel_rows, *out.shape),
-    ).run(team)
-    sum_packed(team, threads, copies, out)
+    ).run(threads)
+    sum_packed(threads, thread_count, copies, out)
 
 
 def _weight_gradient_kernel(precision: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..._core.framework import Array, Framework
-from ..._geometry.kernel_geometry import Window
+from ..._geometry.kernel_geometry import KernelGeometry
 from ..._geometry.keys import SiteIndex
 from ..._geometry.neighbours import NeighbourTable
 from ..choice import Backend, BackendBroken, BackendWarning
@@ -48,10 +48,12 @@ class MetalBackend:
     def _variants(self) -> list["MetalBackend"]:
         return [MetalBackend(self._framework, self._portable, self._gpu, n) for n in STRIP_COUNTS]
 
-    def search(self, sources: SiteIndex, targets: SiteIndex, window: Window) -> np.ndarray:
+    def search(
+        self, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry
+    ) -> np.ndarray:
         if self._strips is None:
             _warn_without_numba()
-        return search_on_host(sources, targets, window)
+        return search_on_host(sources, targets, geometry)
 
     def gather_multiply(
         self, feats: Array, weight: Array, bias: Array | None, table: NeighbourTable, mirrored: bool

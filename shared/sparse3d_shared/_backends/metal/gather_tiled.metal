@@ -15,17 +15,17 @@ threadgroup int counts[LISTS];
 
 const Sizes size = read_sizes(sizes);
 const int lane = int(thread_index_in_simdgroup);
-const int team = int(simdgroup_index_in_threadgroup);
-const int worker = 32 * team + lane;
+const int simd_group_id = int(simdgroup_index_in_threadgroup);
+const int worker = 32 * simd_group_id + lane;
 const int lane_row = fragment_row(lane);
-const int lane_column = 8 * STRIPS * team + fragment_column(lane);
+const int lane_column = 8 * STRIPS * simd_group_id + fragment_column(lane);
 
 const int tile_row = ROWS * int(threadgroup_position_in_grid.y);
 const int tile_column = COLUMNS * int(threadgroup_position_in_grid.x);
 const int group = int(threadgroup_position_in_grid.z);
 const int rows = min(size.rows - tile_row, int(ROWS));
 const int columns = min(size.group_out - tile_column, int(COLUMNS));
-const bool has_columns = 8 * STRIPS * team < columns;
+const bool has_columns = 8 * STRIPS * simd_group_id < columns;
 const long in_width = long(size.groups) * size.group_in;
 const long out_width = long(size.groups) * size.group_out;
 const long first_in = long(group) * size.group_in;
@@ -38,7 +38,7 @@ for (int n = worker; n < ROWS * SUM_PITCH; n += THREADS) {
 
 for (int first_tap = 0; first_tap < size.taps; first_tap += LISTS) {
   const int lists = min(size.taps - first_tap, int(LISTS));
-  for (int list = team; list < lists; list += SIMDGROUPS) {
+  for (int list = simd_group_id; list < lists; list += SIMDGROUPS) {
     const int count = list_pairs(
         entries, first_entry + first_tap + list, size.taps, rows, lane,
         sources + list * ROWS, targets + list * ROWS);

@@ -15,12 +15,12 @@ threadgroup int counts[LISTS];
 
 const Sizes size = read_sizes(sizes);
 const int lane = int(thread_index_in_simdgroup);
-const int team = int(simdgroup_index_in_threadgroup);
-const int worker = 32 * team + lane;
+const int simd_group_id = int(simdgroup_index_in_threadgroup);
+const int worker = 32 * simd_group_id + lane;
 const int lane_row = fragment_row(lane);
 const int lane_column = fragment_column(lane);
-const int quarter_in = SIDE / 2 * (team / 2);
-const int quarter_out = SIDE / 2 * (team % 2);
+const int quarter_in = SIDE / 2 * (simd_group_id / 2);
+const int quarter_out = SIDE / 2 * (simd_group_id % 2);
 
 const int in_tiles = (size.group_in + SIDE - 1) / SIDE;
 const int out_tiles = (size.group_out + SIDE - 1) / SIDE;
@@ -50,7 +50,7 @@ for (int m = 0; m < FRAGMENTS; m++) {
 }
 
 for (int done = 0; done < rows; done += LISTS * ROWS) {
-  for (int list = team; list < LISTS; list += SIMDGROUPS) {
+  for (int list = simd_group_id; list < LISTS; list += SIMDGROUPS) {
     const int row = done + list * ROWS;
     const int count = list_pairs(
         entries, (first_row + row) * size.taps + tap, size.taps, rows - row, lane,
