@@ -15,7 +15,7 @@ test: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-oldest-triton: $(READY) $(OLDEST_TRITON)
-	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 tests/test_triton.py $(ARGS)
+	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 tests/backends/test_triton.py $(ARGS)
 
 campaign: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)

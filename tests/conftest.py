@@ -1,9 +1,11 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from frontends import DEVICE, FRONT_ENDS, INSTALLED, INTERPRETED, ON_GPU
 from sparse3d_shared import use_backend
 from sparse3d_shared._geometry.neighbours import NeighbourTable
+from support.frontends import DEVICE, FRONT_ENDS, INTERPRETED, ON_GPU, front_end
+
+pytest.register_assert_rewrite("support.accuracy_cases")
 
 settings.register_profile(
     "seeded",
@@ -16,18 +18,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Without a GPU, test_triton.py runs the kernels' tests in a process with Triton's interpreter.
-collect_ignore = [] if ON_GPU else ["test_gpu.py"]
-collect_ignore += [] if ON_GPU or INTERPRETED else ["test_triton_kernels.py"]
+collect_ignore = [] if ON_GPU else ["backends/test_gpu.py"]
+collect_ignore += [] if ON_GPU or INTERPRETED else ["backends/test_triton_kernels.py"]
 if INTERPRETED:
-    from interpreting import imitate_a_gpu
+    from support.interpreting import imitate_a_gpu
 
     imitate_a_gpu()
-
-
-def front_end(name, device="cpu"):
-    if name not in INSTALLED:
-        pytest.skip(f"{name} is not installed")
-    return FRONT_ENDS[name](device) if name == "torch" else FRONT_ENDS[name]()
 
 
 @pytest.fixture(params=list(FRONT_ENDS))

@@ -26,7 +26,7 @@ def main(arguments=None):
 
 def run(seeds):
     """Print each failure and a summary, and return the exit status."""
-    from frontends import FRONT_ENDS, INSTALLED
+    from support.frontends import FRONT_ENDS, INSTALLED
 
     from .checking import check_program
     from .drawing import draw_program

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from oracle import random_sites
+from support.oracle import random_sites
 
 from . import convolution_steps, layer_steps, set_steps, tensor_steps
 from .program import DTYPES, Program, Unsuitable

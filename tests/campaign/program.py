@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle import rounded
+from support.oracle import rounded
 
 from .formulas import Formula
 from .sites import Sites

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.testing import assert_array_equal
 
-from oracle import rounded
 from sparse3d_shared import use_backend
+from support.oracle import rounded
 
 
 class Outcome(NamedTuple):

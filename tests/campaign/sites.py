@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle import brute_force_table
+from support.oracle import brute_force_table
 
 UNIT = (1, 1, 1)
 FLOORING = ("minkowski", "downsample", "space to channel")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from frontends import INSTALLED
+from support.frontends import INSTALLED
 
 from .formulas import SAME, Formula, picking
 from .program import DTYPES, Model, Step, require

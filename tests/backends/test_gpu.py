@@ -1,0 +1,137 @@
+"""What only a real GPU can show. Collected when SPARSE3D_TEST_DEVICE names one."""
+
+import numpy as np
+import pytest
+import torch
+
+import sparse3d
+from benchmarks.workloads import sphere_shell
+from support.frontends import DEVICE, Torch
+from support.oracle import check_layer, line, random_sites
+from support.processes import run_python
+
+fe = Torch(DEVICE)
+
+
+@pytest.fixture
+def network(device):
+    return torch.nn.Sequential(
+        sparse3d.SparseConv3d(16, 32, 3),
+        sparse3d.SparseConv3d(32, 32, 3, 2),
+        sparse3d.SparseInverseConv3d(32, 16, 3, 2),
+    ).to(device)
+
+
+def shell(resolution, channels, dtype="float32"):
+    coords = sphere_shell(resolution)
+    feats = np.random.default_rng(0).integers(-1, 2, (len(coords), channels))
+    return fe.sparse(feats, coords, dtype=dtype)
+
+
+def test_triton_is_the_default(monkeypatch):
+    monkeypatch.delenv("SPARSE3D_BACKEND", raising=False)
+    for dtype in ("float16", "bfloat16", "float32"):
+        assert fe.backend_name(fe.sparse([1], line(0), dtype=dtype)) == "triton"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("channels", [(32, 64), (128, 96), (256, 512)])
+def test_wide_layers(backend, device, channels, dtype):
+    coords = random_sites(np.random.default_rng(0), 300, (5, 6, 6))
+    check_layer(fe, coords, channels, 3, dtype=dtype)
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), [("float16", False), ("float32", True)])
+@pytest.mark.parametrize(
+    ("resolution", "channels", "groups"), [(300, 64, 1), (64, 256, 1), (64, 128, 1), (64, 64, 64)]
+)
+def test_a_full_card_equals_portable(allow_tf32, resolution, channels, groups, dtype, tf32):
+    # Sums of small integers are exact, and both backends round them once.
+    if tf32:
+        allow_tf32()
+    x, rng = shell(resolution, channels, dtype), np.random.default_rng(1)
+    operands = [
+        x.feats,
+        fe.array(rng.integers(-1, 2, (channels, 3, 3, 3, channels // groups)), dtype),
+    ]
+    cotangent = fe.array(rng.integers(-1, 2, x.feats.shape), dtype)
+
+    def run(name, cast):
+        def layer(feats, weight):
+            return fe.sparse_conv3d(x.replace(feats), weight, groups=groups).feats
+
+        with sparse3d.use_backend(name):
+            out, grads = fe.vjp(layer, [each.to(cast) for each in operands], cotangent.to(cast))
+        return [each.to(x.dtype) for each in (out, *grads)]
+
+    torch.testing.assert_close(
+        run("triton", x.dtype), run("portable", torch.float32), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_cached_map_never_waits(backend, network, dtype):
+    x = shell(24, 16, dtype)
+    network.to(x.dtype)
+    network(x).feats.sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        network(x).feats.sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_current_stream(backend, network):
+    x, stream = shell(24, 16), torch.cuda.Stream()
+    expected, feats = network(x).feats, torch.zeros_like(x.feats)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)  # A kernel on any other stream would read the zeros.
+        out = network(x.replace(feats.copy_(x.feats))).feats
+    stream.synchronize()
+    assert out.equal(expected)
+
+
+def test_a_tensor_moved_with_a_warm_cache():
+    x, layer = fe.sparse([1, 2, 4], line(0, 1, 2)), fe.ones_layer("SparseConv3d", 3)
+    for device in (DEVICE, "cpu", DEVICE):
+        x = x.to(device)
+        y = layer.to(device)(x)
+        assert (fe.list(y), y.coords.device) == ([3, 7, 6], x.device)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_second_gpu_while_the_first_is_current(backend, device):
+    second = Torch("cuda:1")
+    x, layer = second.sparse([1, 2, 4], line(0, 1, 2)), second.ones_layer("SparseConv3d", 3)
+    with torch.cuda.device(0):
+        out, (grad,) = second.vjp(lambda feats: layer(x.replace(feats)).feats, [x.feats])
+        assert torch.cuda.current_device() == 0
+    assert (fe.list(out), fe.list(grad), out.device.index) == ([3, 7, 6], [2, 3, 2], 1)
+
+
+def test_a_layer_left_behind():
+    with pytest.raises(ValueError, match="weight is on cpu but feats is on cuda"):
+        sparse3d.SparseConv3d(1, 1, 3)(fe.sparse([1], line(0)))
+
+
+def test_fresh_tensors_leave_no_memory_behind(backend, network):
+    held = []
+    for _ in range(20):
+        network(shell(24, 16)).feats.sum().backward()
+        held.append(torch.cuda.memory_allocated())
+    assert held[-1] <= held[1]
+
+
+def test_without_triton():
+    script = """
+        import warnings
+        from support import frontends, oracle
+        fe = frontends.Torch(frontends.DEVICE)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                y = fe.ones_layer("SparseConv3d", 3)(fe.sparse([1, 2, 4], oracle.line(0, 1, 2)))
+        print(fe.list(y), sum(each.category is fe.BackendWarning for each in caught))
+    """
+    assert run_python(script, absent=["triton"]) == "[3.0, 7.0, 6.0] 1"

@@ -1,0 +1,88 @@
+"""Sparse tensors through a `DataLoader`."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
+
+import sparse3d
+from sparse3d.data import collate, prepare_maps
+from support.oracle import random_sites
+
+
+def sample(rows):
+    rng = np.random.default_rng(rows)
+    coords = torch.from_numpy(random_sites(rng, rows, batch_size=1))
+    x = sparse3d.SparseTensor(torch.from_numpy(rng.random((rows, 2), "f4")), coords, (1, 2))
+    return {"x": x, "labels": sparse3d.VarLenTensor(torch.arange(rows)), "rows": rows}
+
+
+class Preparing:
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, sizes):
+        batch = collate([sample(rows) for rows in sizes])
+        prepare_maps(batch["x"], self.model)
+        return batch | {"twin": -batch["x"]}
+
+
+def test_collate():
+    batch = collate([sample(rows) for rows in (3, 0, 2)])
+    assert batch["x"].coords[:, 0].tolist() == [0, 0, 0, 2, 2]
+    assert batch["labels"].feats.tolist() == [0, 1, 2, 0, 1]
+    assert batch["rows"].tolist() == batch["labels"].seqlen.tolist() == [3, 0, 2]
+
+
+@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+def test_maps_prepared_in_a_worker_arrive_with_the_batch(searches, start):
+    model = sparse3d.SparseUNet(2, 3, (4, 6, 8))
+    sizes = [90, 70, 0, 0, 50, 1]
+    expected = [
+        copy.deepcopy(model)(collate([sample(rows) for rows in sizes[n : n + 2]])["x"]).feats
+        for n in (0, 2, 4)
+    ]
+    before = copy.deepcopy(model.state_dict())
+    workers = {"num_workers": 1, "multiprocessing_context": start, "timeout": 120} if start else {}
+    batches = list(DataLoader(sizes, 2, collate_fn=Preparing(model), **workers))
+    assert_close(model.state_dict(), before)
+    searches.clear()
+    for batch, wanted in zip(batches, expected, strict=True):
+        y = model(batch["x"])
+        y.feats.sum().backward()
+        assert_close(y.feats, wanted, rtol=0, atol=0)
+        assert batch["twin"].coords is batch["x"].coords
+    assert searches == []
+
+
+def test_pinning_reaches_the_features_and_keeps_the_sites(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
+    batch = sample(5)
+    pinned = pin_memory(batch)
+    assert pinned["x"].feats.is_pinned() == torch.cuda.is_available()
+    assert pinned["x"].feats.data_ptr() != batch["x"].feats.data_ptr()
+    assert pinned["x"]._sites is batch["x"]._sites
+    assert_close(pinned["labels"].feats, batch["labels"].feats)
+
+
+@pytest.mark.parametrize(("batch", "message"), [(-1, "negative"), (2**40, "int32")])
+def test_bad_coords_from_a_worker_raise_at_their_first_use(batch, message):
+    def build(_):
+        return sparse3d.SparseTensor(torch.ones(1, 2), torch.tensor([[batch, 0, 0, 0]]))
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
+    (x,) = DataLoader([0], collate_fn=build, **options)
+    with pytest.raises(ValueError, match=message):
+        sparse3d.SparseConv3d(2, 2, 3)(x)
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, torch.nn.SyncBatchNorm.convert_sync_batchnorm])
+def test_maps_are_prepared_through_every_kind_of_batch_norm(searches, convert):
+    layers = sparse3d.SparseBatchNorm(2, momentum=None), sparse3d.SparseConv3d(2, 2, 3)
+    prepare_maps(sample(5)["x"], convert(torch.nn.Sequential(*layers)))
+    assert len(searches) == 1

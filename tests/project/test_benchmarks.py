@@ -1,0 +1,75 @@
+"""The CPU benchmarks run on tiny inputs, and stop at a wrong result. No time is checked."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+
+import sparse3d
+from benchmarks.baselines import HAS_SPCONV
+from benchmarks.measure import peak_growth
+from benchmarks.workloads import sphere_shell
+from support.processes import ROOT, run_python
+
+LAYER, NETWORK = "--channels 8", "--only tiny --widths 4 8"
+EXPECTED_ROWS = {
+    "cpu": (LAYER, "| tiny | 8 |"),
+    "rate": (LAYER, "| tiny | 8 |"),
+    "half": (LAYER, "| Forward, bfloat16 | at most 1.1 |"),
+    "scale": (LAYER, "| Two clusters a million cells apart |"),
+    "latency": ("", "| Of a later process |"),
+    "layers": (LAYER, "| tiny | Upsample |"),
+    "adapters": (NETWORK, "| Detector | tiny | Inference |"),
+    "networks": (NETWORK, "| U-Net | tiny | Training step |"),
+}
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    np.savez(tmp_path / "tiny.npz", coords=sphere_shell(12).astype(np.int16))
+    return lambda name: [name, str(tmp_path), "--rounds", "1", *EXPECTED_ROWS[name][0].split()]
+
+
+def test_the_generated_shell_is_the_stated_one():
+    assert len(sphere_shell(64)) == 15192
+
+
+def test_each_benchmark_runs(arguments):
+    # In a process of its own, since some import the real spconv.
+    script = f"""
+        import importlib, os
+        from benchmarks import latency, rate
+        rate.DENSE_SIDE, latency.CALLS = 64, 2
+        first = latency.first_convolution  # With the suite's cache, to spare a compilation.
+        latency.first_convolution = lambda _: first(os.environ.get("NUMBA_CACHE_DIR", ""))
+        for sys.argv in {[arguments(name) for name in EXPECTED_ROWS]}:
+            print("<report>")
+            importlib.import_module("benchmarks." + sys.argv[0]).main()
+    """
+    reports = dict(
+        zip(EXPECTED_ROWS, run_python(script, cwd=ROOT).split("<report>")[1:], strict=True)
+    )
+    assert [name for name, (_, row) in EXPECTED_ROWS.items() if row not in reports[name]] == []
+    assert ("| Detector | tiny | Inference | spconv |" in reports["networks"]) == HAS_SPCONV
+
+
+@pytest.mark.parametrize("name", ["rate", "half", "scale"])
+def test_a_wrong_result_stops_a_benchmark(name, arguments, monkeypatch):
+    convolve = sparse3d.sparse_conv3d
+    monkeypatch.setattr(sparse3d, "sparse_conv3d", lambda x, w: convolve(x, w.flip(1)))
+    monkeypatch.setattr(sys, "argv", arguments(name))
+    with pytest.raises(SystemExit, match="Wrong result"):
+        importlib.import_module(f"benchmarks.{name}").main()
+
+
+@on_linux
+def test_every_limit_refuses_under_a_memory_cap():
+    output = run_python("from benchmarks import limits; limits.main()", cwd=ROOT)
+    assert "| Rows of a tensor |" in output
+
+
+@on_linux
+def test_peak_growth_sees_memory_that_is_freed_again():
+    assert 60 << 20 < peak_growth(lambda: np.ones(64 << 20, np.uint8).sum()) < 80 << 20

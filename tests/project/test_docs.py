@@ -1,0 +1,51 @@
+"""The code in the README, the docs and the examples runs."""
+
+import re
+
+import numpy as np
+import pytest
+
+from support.frontends import INSTALLED
+from support.processes import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for block in python_blocks(page):
+        if "mlx" in INSTALLED or "mlx" not in block:
+            exec(compile(block, str(page), "exec"), namespace)
+    assert any(name.lower().startswith(("sparse", "mlx")) for name in namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def run_module(module, *arguments):
+    script = f"""
+        import runpy
+        sys.argv[1:] = {list(map(str, arguments))}
+        runpy.run_module({module!r}, run_name="__main__")
+    """
+    return run_python(script, cwd=ROOT)
+
+
+def test_demo_on_a_scan(both, tmp_path):
+    laspy = pytest.importorskip("laspy")
+    scan = laspy.create()
+    scan.x, scan.y, scan.z = np.random.default_rng(0).uniform(0, 10, (3, 2000))
+    scan.write(tmp_path / "scan.laz")
+    output = run_module("examples.demo", tmp_path / "scan.laz", "--voxel-size", 1)
+    assert "2,000 points" in output
+    assert output.count("backend cpu") == 2
+    assert float(re.search(r"Largest difference: (\S+)", output)[1]) < 1e-5

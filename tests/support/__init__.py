@@ -1,0 +1,1 @@
+"""What the tests share: front ends, oracles, emulators and child processes."""
