@@ -4,18 +4,47 @@ theme: readthedocs
 validation:
   omitted_files: warn
   anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., shared]
+          options:
+            # The extension chooses the members and their order, from each module's `__all__`.
+            extensions: [tools/public_api.py]
+            filters: []
+            members_order: source
+            group_by_category: false
+            show_submodules: true
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_source: false
+            merge_init_into_class: true
+            separate_signature: true
+            line_length: 88
+            docstring_section_style: list
 nav:
   - index.md
+  - installation.md
   - tutorial.md
   - Manual:
       - tensors.md
+      - points.md
       - convolution.md
       - layers.md
       - attention.md
       - checkpoints.md
       - tooling.md
-      - reference.md
       - limits.md
+      - troubleshooting.md
+      - compatibility.md
+      - glossary.md
+  - Reference:
+      - reference.md
+      - reference/pytorch.md
+      - reference/mlx.md
+      - reference/numpy.md
   - Hardware:
       - backends.md
       - gpu.md
@@ -28,5 +57,6 @@ nav:
       - migrating/minkowski.md
       - migrating/torchsparse.md
       - migrating/weights.md
-  - architecture.md
-  - testing.md
+  - Contributing:
+      - architecture.md
+      - testing.md
