@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
-.PHONY: demo test test-oldest-triton campaign lint docs bench gpu
+.PHONY: demo test test-quick test-oldest-triton campaign lint docs bench gpu
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(if $(SCAN),"$(SCAN)") $(ARGS)
@@ -13,6 +13,9 @@ demo: $(READY)
 # Idle OpenMP threads must sleep, or the test processes would spin against each other.
 test: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
 
 test-oldest-triton: $(READY) $(OLDEST_TRITON)
 	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 tests/backends/test_triton.py $(ARGS)

@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from sparse3d_shared import use_backend
 from sparse3d_shared._geometry.neighbours import NeighbourTable
-from support.frontends import DEVICE, FRONT_ENDS, INTERPRETED, ON_GPU, front_end
+from support.frontends import DEVICE, INTERPRETED, ON_GPU, front_end
 
 pytest.register_assert_rewrite("support.accuracy_cases")
 
@@ -26,15 +26,24 @@ if INTERPRETED:
     imitate_a_gpu()
 
 
-@pytest.fixture(params=list(FRONT_ENDS))
+def pytest_collection_modifyitems(items):
+    """Marks `gpu` what `fe` has not: whole files, and tests that ask for `device`."""
+    for item in items:
+        if item.path.name in ("test_gpu.py", "test_triton_kernels.py") or (
+            "device" in item.fixturenames
+        ):
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(params=[pytest.param("torch", marks=pytest.mark.gpu), "mlx"])
 def fe(request):
-    """Each front end. The Metal emulator works on CPU tensors, whatever the device under test."""
-    return front_end(request.param, "cpu" if "emulator" in request.fixturenames else DEVICE)
+    """Each front end, PyTorch's on the device under test."""
+    return front_end(request.param, DEVICE)
 
 
 @pytest.fixture
-def both():
-    return front_end("torch", DEVICE), front_end("mlx")
+def both(device):
+    return front_end("torch", device), front_end("mlx")
 
 
 @pytest.fixture
@@ -53,13 +62,10 @@ def allow_tf32():
 
 @pytest.fixture(params=["portable", "fast" if ON_GPU or INTERPRETED else "cpu"])
 def backend(request):
-    """Each backend, forced. The fast one is `triton` for a test of PyTorch on `DEVICE`."""
-    name, asked = request.param, request.fixturenames
+    """Each backend, forced. The fast one is `triton` in a test marked `gpu`, else `cpu`."""
+    name = request.param
     if name == "fast":
-        on_device = request.getfixturevalue("fe").name == "torch" if "fe" in asked else False
-        name = "triton" if on_device or "device" in asked else "cpu"
-        if "both" in asked:
-            name = "auto"  # No one name suits a GPU tensor and MLX.
+        name = "triton" if request.node.get_closest_marker("gpu") else "cpu"
     with use_backend(name):
         yield name
 

@@ -30,6 +30,12 @@ pytestmark = pytest.mark.skipif(COMPILER is None, reason="the emulator needs Lin
 EMULATE = {"torch": emulate_torch, "mlx": emulate_mlx}
 
 
+@pytest.fixture(params=list(EMULATE))
+def fe(request):
+    """The emulator works on CPU tensors, whichever device the other tests use."""
+    return front_end(request.param)
+
+
 @pytest.fixture(scope="session")
 def emulator(tmp_path_factory):
     return Emulator(tmp_path_factory.mktemp("metal"))

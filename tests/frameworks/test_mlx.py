@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from support.frontends import front_end
+from support.frontends import backends_for_both, front_end
 from support.oracle import line, random_sites
 
 mx = pytest.importorskip("mlx.core")
@@ -79,6 +79,7 @@ def test_forward_mode(backend, problem, position):
     close(tangents, [of_one(step) - of_one(0 * step)])
 
 
+@backends_for_both
 def test_second_derivatives_match_pytorch(backend, both):
     (pt, ml), rng = both, np.random.default_rng(0)
     coords = random_sites(rng, 30, (4, 4, 4))

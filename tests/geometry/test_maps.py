@@ -29,13 +29,14 @@ def triton_search(sources, targets, geometry):
 
 
 # The device planner runs the code that a GPU would, on CPU tensors.
-PLANNERS = [
+CPU_PLANNERS = [
     (HOST, search_sorted),
     (HOST, numba_search),
     (DevicePlanOps(torch.device("cpu")), search_sorted),
 ]
-if ON_GPU:
-    PLANNERS += [(DevicePlanOps(torch.device(DEVICE)), f) for f in (search_sorted, triton_search)]
+GPU_SEARCHES = [search_sorted, triton_search] if ON_GPU else []
+GPU_PLANNERS = [(DevicePlanOps(torch.device(DEVICE)), search) for search in GPU_SEARCHES]
+PLANNERS = CPU_PLANNERS + GPU_PLANNERS
 FAR = st.sampled_from([0, 2**31 - 20, -(2**31) + 20])
 
 
@@ -51,6 +52,7 @@ def tables(ops, search, coords, geometry):
     return [HOST.adopt(array) for array in arrays]
 
 
+@pytest.mark.gpu
 @settings(max_examples=150)
 @given(site_arrays(), geometries(), FAR)
 def test_every_search_equals_brute_force(coords, drawn, offset):
@@ -80,6 +82,7 @@ def test_every_search_equals_brute_force(coords, drawn, offset):
             np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "geometry",
     [
@@ -96,7 +99,10 @@ def test_searches_agree_over_many_tasks_and_chunks(geometry):
             np.testing.assert_array_equal(actual, wanted)
 
 
-@pytest.mark.parametrize(("ops", "search"), PLANNERS)
+@pytest.mark.parametrize(
+    ("ops", "search"),
+    CPU_PLANNERS + [pytest.param(*each, marks=pytest.mark.gpu) for each in GPU_PLANNERS],
+)
 def test_a_box_just_under_the_key_limit(ops, search):
     far = 2**20 - 1
     coords = np.int32([[0, far, far, 2**22 - 2], [0, 0, 0, 0], [0, far, far, 2**22 - 3]])

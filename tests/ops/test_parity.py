@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from support.frontends import mlx_name
+from support.frontends import backends_for_both, mlx_name
 from support.oracle import line, random_sites
 
 LAYERS = [
@@ -55,6 +55,7 @@ def run(fe, layer, feats, coords, training):
 
 @pytest.mark.parametrize("rows", [0, 1, 120])
 @pytest.mark.parametrize(("name", "arguments", "options"), LAYERS)
+@backends_for_both
 def test_layers_agree(both, backend, name, arguments, options, rows):
     (pt, ml), rng = both, np.random.default_rng(0)
     pt.xp.manual_seed(0)

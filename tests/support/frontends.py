@@ -12,6 +12,11 @@ DEVICE = os.environ.get("SPARSE3D_TEST_DEVICE") or "cpu"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = DEVICE.startswith("cuda")
 
+# For a test of both frameworks at once: no one fast backend suits a GPU tensor and MLX.
+backends_for_both = pytest.mark.parametrize(
+    "backend", ["portable", "auto" if ON_GPU else "cpu"], indirect=True
+)
+
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-6, "float64": 1e-14}
 
 
