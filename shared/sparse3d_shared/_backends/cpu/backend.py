@@ -45,7 +45,7 @@ class CpuBackend:
     ) -> Array:
         shape = table.target_count, weight.shape[0] * weight.shape[1]
         out, view = self._new_output(shape, feats.dtype)
-        self._kernels.gather_multiply(
+        self._kernels.checked_gather_multiply(
             self._threads,
             _precision(feats),
             self._view(feats),
@@ -66,7 +66,7 @@ class CpuBackend:
             xp.float64 if dtype == xp.float64 else xp.float32,
         )
         operands = self._view(target_feats), self._view(source_feats)
-        self._kernels.weight_gradient(
+        self._kernels.checked_weight_gradient(
             self._threads, _precision(source_feats), *operands, table, view
         )
         return self._framework.astype(out, dtype)
@@ -75,7 +75,7 @@ class CpuBackend:
         feats = operands[0]
         out, view = self._new_output((rows.target_count, feats.shape[1]), feats.dtype)
         views = map(self._view, operands)
-        self._kernels.reduce_rows(self._threads, _precision(feats), op, rows, view, *views)
+        self._kernels.checked_reduce_rows(self._threads, _precision(feats), op, rows, view, *views)
         return out
 
 

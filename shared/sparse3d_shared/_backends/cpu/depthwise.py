@@ -1,23 +1,14 @@
 """Both products for one channel a group, with the channels along the vector lanes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._geometry.neighbours import NeighbourTable
-from .jobs import (
-    Job,
-    Scratch,
-    array_argument,
-    claim_task,
-    claim_worker,
-    compiled,
-    finish_task,
-    int_argument,
-    scratch_argument,
-)
+from .arguments import ComputeArray, Int32Array, Int32Scratch, Int64Scratch, Scratch, StoredArray
+from .jobs import Job, claim_task, claim_worker, compiled, finish_task, unpack
 from .memory import aligned_empty
-from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
+from .pairs import SOURCE_MASK, next_tap_list, pair_scratch
 from .reduce_vectors import reduce_vectors
 from .threads import Threads
 from .vectors import DTYPES
@@ -30,7 +21,17 @@ _MAX_RANGES = 128
 _MAX_COPY_BYTES = 32 << 20
 
 
-def gather_multiply(
+class _Arguments(NamedTuple):
+    feats: StoredArray
+    packed: ComputeArray
+    table: Int32Array
+    out: StoredArray
+    present: Int32Scratch  # A row's sources, then their taps.
+    taps: int
+    channels: int
+
+
+def depthwise_gather_multiply(
     threads: Threads,
     precision: str,
     feats: np.ndarray,
@@ -47,11 +48,16 @@ def gather_multiply(
     packed[taps] = 0 if bias is None else bias
     tasks = -(-rows // _ROWS_PER_TASK)
     workers = min(threads.count_for(rows, taps, weight.size), tasks)
-    lists = Scratch(2 * taps, np.int32)
-    kernel = compiled(_depthwise_kernel, precision)
-    Job(kernel, tasks, workers, feats, packed, table.entries, out, lists, taps, channels).run(
-        threads
+    arguments = _Arguments(
+        feats=feats,
+        packed=packed,
+        table=table.entries,
+        out=out,
+        present=Scratch(2 * taps, np.int32),
+        taps=taps,
+        channels=channels,
     )
+    Job(compiled(_depthwise_kernel, precision), tasks, workers, arguments).run(threads)
 
 
 def _depthwise_kernel(precision: str) -> Any:
@@ -61,10 +67,8 @@ def _depthwise_kernel(precision: str) -> Any:
         worker = claim_worker(job)
         if worker < 0:
             return
-        feats, packed = array_argument(job, 0, stored), array_argument(job, 1, compute)
-        table, out = array_argument(job, 2, np.int32), array_argument(job, 3, stored)
-        sources = scratch_argument(job, 4, np.int32, worker)
-        taps, channels = int_argument(job, 5), int_argument(job, 6)
+        args = unpack(job, _Arguments, (stored, compute), worker)
+        table, sources, taps, channels = args.table, args.present, args.taps, args.channels
         present_taps, row_count, at = sources[taps:], len(table) // taps, np.uint64
         task = claim_task(job)
         while task >= 0:
@@ -76,15 +80,28 @@ def _depthwise_kernel(precision: str) -> Any:
                     count += at(source >= 0)
                 reduce_vectors(
                     "product", 0, count, channels,
-                    feats, sources, packed, present_taps,
-                    packed, taps * channels, out, row * channels,
+                    args.feats, sources, args.packed, present_taps,
+                    args.packed, taps * channels, args.out, row * channels,
                 )  # fmt: skip
             task = finish_task(job)
 
     return kernel
 
 
-def weight_gradient(
+class _GradientArguments(NamedTuple):
+    target_feats: StoredArray
+    source_feats: StoredArray
+    table: Int32Array
+    copies: ComputeArray
+    paired: Int64Scratch  # A tap's sources, then its targets.
+    lists: Int64Scratch
+    rows: int
+    ranges: int
+    taps: int
+    channels: int
+
+
+def depthwise_weight_gradient(
     threads: Threads,
     precision: str,
     target_feats: np.ndarray,
@@ -97,15 +114,19 @@ def weight_gradient(
     ranges = max(1, min(rows // _ROWS_PER_RANGE, _MAX_RANGES, _MAX_COPY_BYTES // out.nbytes))
     workers = min(threads.count_for(rows, taps, out.size), ranges)
     copies = np.zeros((ranges, taps, channels), out.dtype)
-    Job(
-        compiled(_depthwise_gradient_kernel, precision),
-        ranges,
-        workers,
-        *(target_feats, source_feats, table.entries, copies),
-        Scratch(2 * _STRETCH, np.int64),
-        *(rows, ranges, taps, channels),
-        pair_scratch(_STRETCH),
-    ).run(threads)
+    arguments = _GradientArguments(
+        target_feats=target_feats,
+        source_feats=source_feats,
+        table=table.entries,
+        copies=copies,
+        paired=Scratch(2 * _STRETCH, np.int64),
+        lists=pair_scratch(_STRETCH),
+        rows=rows,
+        ranges=ranges,
+        taps=taps,
+        channels=channels,
+    )
+    Job(compiled(_depthwise_gradient_kernel, precision), ranges, workers, arguments).run(threads)
     with np.errstate(all="ignore"):
         out[:, 0, :, 0] = copies.sum(0, np.float64).T
 
@@ -117,22 +138,16 @@ def _depthwise_gradient_kernel(precision: str) -> Any:
         worker = claim_worker(job)
         if worker < 0:
             return
-        target_feats, source_feats = array_argument(job, 0, stored), array_argument(job, 1, stored)
-        table, copies = array_argument(job, 2, np.int32), array_argument(job, 3, compute)
-        sources = scratch_argument(job, 4, np.int64, worker)
-        row_count, ranges = int_argument(job, 5), int_argument(job, 6)
-        taps, channels, targets = int_argument(job, 7), int_argument(job, 8), sources[_STRETCH:]
-        lists, at = scratch_argument(job, 9, np.int64, worker), np.uint64
+        args = unpack(job, _GradientArguments, (stored, compute), worker)
+        copies, lists, taps, channels = args.copies, args.lists, args.taps, args.channels
+        sources, targets, at = args.paired, args.paired[_STRETCH:], np.uint64
         task = claim_task(job)
         while task >= 0:
-            end = row_count * (task + 1) // ranges
-            for first in range(row_count * task // ranges, end, _STRETCH):
-                rows, stretch = min(_STRETCH, end - first), target_feats[first * channels :]
+            end = args.rows * (task + 1) // args.ranges
+            for first in range(args.rows * task // args.ranges, end, _STRETCH):
+                rows, stretch = min(_STRETCH, end - first), args.target_feats[first * channels :]
                 for tap in range(taps):
-                    if tap % TAPS_AT_ONCE == 0:
-                        end_tap = min(tap + TAPS_AT_ONCE, taps)
-                        collect_pairs(table, taps, tap, end_tap, first, rows, 1, lists)
-                    first_pair, end_pair = list_bounds(lists, tap % TAPS_AT_ONCE)
+                    first_pair, end_pair = next_tap_list(args.table, taps, tap, first, rows, lists)
                     pairs = end_pair - first_pair
                     for number in range(pairs):
                         pair = lists[at(first_pair + number)]
@@ -140,7 +155,7 @@ def _depthwise_gradient_kernel(precision: str) -> Any:
                     copy = (task * taps + tap) * channels
                     reduce_vectors(
                         "product", 0, pairs, channels,
-                        source_feats, sources, stretch, targets,
+                        args.source_feats, sources, stretch, targets,
                         copies, copy, copies, copy,
                     )  # fmt: skip
             task = finish_task(job)

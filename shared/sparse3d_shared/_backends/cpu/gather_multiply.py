@@ -1,23 +1,14 @@
 """The forward product. A task sums all taps of a block of output rows in a cached accumulator."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._geometry.neighbours import NeighbourTable
-from .jobs import (
-    Job,
-    Scratch,
-    array_argument,
-    claim_task,
-    claim_worker,
-    compiled,
-    finish_task,
-    int_argument,
-    scratch_argument,
-)
+from .arguments import ComputeArray, ComputeScratch, Int32Array, Int64Scratch, Scratch, StoredArray
+from .jobs import Job, claim_task, claim_worker, compiled, finish_task, unpack
 from .packing import pack_weight, padded
-from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
+from .pairs import SOURCE_MASK, next_tap_list, pair_scratch
 from .threads import Threads
 from .tiles import multiply_rows, prefetch_sources
 from .vectors import DTYPES, TILE_ROWS, copy_row, tile_columns
@@ -29,7 +20,24 @@ _ROW_BLOCK = 512
 _IN_ORDER = np.arange(TILE_ROWS, dtype=np.int64)  # The sources of rows that were copied together.
 
 
-def gather_multiply(
+class _Arguments(NamedTuple):
+    feats: StoredArray
+    packed: ComputeArray
+    start: ComputeArray  # The bias, padded as a row of `sums` is.
+    table: Int32Array
+    out: StoredArray
+    sums: ComputeScratch
+    widened: ComputeScratch
+    lists: Int64Scratch
+    rows: int
+    block: int
+    groups: int
+    group_out: int
+    taps: int
+    group_in: int
+
+
+def tiled_gather_multiply(
     threads: Threads,
     precision: str,
     feats: np.ndarray,
@@ -52,20 +60,23 @@ def gather_multiply(
     block = -(-rows // tasks)
     tasks = -(-rows // block)
     workers = min(thread_count, tasks)
-    Job(
-        compiled(_gather_multiply_kernel, precision),
-        tasks,
-        workers,
-        feats,
-        packed,
-        start,
-        table.entries,
-        out,
-        Scratch(block * start.size, compute),
-        Scratch(TILE_ROWS * _DEPTH_BLOCK, compute),
-        pair_scratch(block),
-        *(rows, block, groups, group_out, taps, group_in),
-    ).run(threads)
+    arguments = _Arguments(
+        feats=feats,
+        packed=packed,
+        start=start,
+        table=table.entries,
+        out=out,
+        sums=Scratch(block * start.size, compute),
+        widened=Scratch(TILE_ROWS * _DEPTH_BLOCK, compute),
+        lists=pair_scratch(block),
+        rows=rows,
+        block=block,
+        groups=groups,
+        group_out=group_out,
+        taps=taps,
+        group_in=group_in,
+    )
+    Job(compiled(_gather_multiply_kernel, precision), tasks, workers, arguments).run(threads)
 
 
 def _gather_multiply_kernel(precision: str) -> Any:
@@ -78,30 +89,21 @@ def _gather_multiply_kernel(precision: str) -> Any:
         worker = claim_worker(job)
         if worker < 0:
             return
-        feats, packed = array_argument(job, 0, stored), array_argument(job, 1, compute)
-        start, table = array_argument(job, 2, compute), array_argument(job, 3, np.int32)
-        out, sums = array_argument(job, 4, stored), scratch_argument(job, 5, compute, worker)
-        widened = scratch_argument(job, 6, compute, worker)
-        lists = scratch_argument(job, 7, np.int64, worker)
-        row_count, block = int_argument(job, 8), int_argument(job, 9)
-        groups, group_out = int_argument(job, 10), int_argument(job, 11)
-        taps, group_in = int_argument(job, 12), int_argument(job, 13)
-
-        in_pitch, sum_pitch = groups * group_in, len(start)
+        args = unpack(job, _Arguments, (stored, compute), worker)
+        feats, sums, widened, lists = args.feats, args.sums, args.widened, args.lists
+        groups, group_out, group_in = args.groups, args.group_out, args.group_in
+        in_pitch, sum_pitch = groups * group_in, len(args.start)
         padded_out = sum_pitch // groups
 
         task = claim_task(job)
         while task >= 0:
-            first = task * block
-            rows = min(block, row_count - first)
+            first = task * args.block
+            rows = min(args.block, args.rows - first)
             for row in range(rows):
-                copy_row(sum_pitch, start, 0, sums, row * sum_pitch, width)
+                copy_row(sum_pitch, args.start, 0, sums, row * sum_pitch, width)
 
-            for tap in range(taps):
-                if tap % TAPS_AT_ONCE == 0:
-                    end_tap = min(tap + TAPS_AT_ONCE, taps)
-                    collect_pairs(table, taps, tap, end_tap, first, rows, 1, lists)
-                first_pair, end = list_bounds(lists, tap % TAPS_AT_ONCE)
+            for tap in range(args.taps):
+                first_pair, end = next_tap_list(args.table, args.taps, tap, first, rows, lists)
                 for group in range(groups):
                     for level in range(0, group_in, levels):
                         depth = min(levels, group_in - level)
@@ -126,7 +128,7 @@ def _gather_multiply_kernel(precision: str) -> Any:
                                     left = feats, lists, pair, in_pitch, shift
                                 multiply_rows(
                                     tile, panels, depth, *left,
-                                    packed, weights + level * width, group_in * width,
+                                    args.packed, weights + level * width, group_in * width,
                                     sums, lists, pair, sum_pitch, group * padded_out + column,
                                 )  # fmt: skip
 
@@ -134,7 +136,7 @@ def _gather_multiply_kernel(precision: str) -> Any:
                 for group in range(groups):
                     source = row * sum_pitch + group * padded_out
                     target = ((first + row) * groups + group) * group_out
-                    copy_row(group_out, sums, source, out, target, width)
+                    copy_row(group_out, sums, source, args.out, target, width)
             task = finish_task(job)
 
     return kernel

@@ -4,18 +4,23 @@ A kernel is a C function of one pointer, to a job: int64 counters, then two word
 Every thread runs the same function and claims tasks from the counters. Kernels never allocate.
 """
 
+import array
 import ctypes
 import functools
 import hashlib
 from collections.abc import Callable
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+from numba.np.numpy_support import as_dtype
 
+from .arguments import Scratch, declared_fields
 from .memory import CACHE_LINE
 from .threads import Threads
 
@@ -45,28 +50,19 @@ def _source_digest() -> str:
     return digest.hexdigest()[:12]
 
 
-class Scratch(NamedTuple):
-    """An argument of `size` uninitialised elements for each worker, on cache lines of its own."""
-
-    size: int
-    dtype: Any
-
-
 class Job:
     """A kernel with its arguments: ints, scratch, and arrays that it sees flat, in memory order."""
 
-    def __init__(
-        self, kernel: Any, tasks: int, workers: int, *arguments: int | np.ndarray | Scratch
-    ) -> None:
+    def __init__(self, kernel: Any, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
         words, scratch_words, scratch_bytes = [0, 0, 0, tasks, workers], [], 0
         for argument in arguments:
             if isinstance(argument, np.ndarray):
                 words += argument.ctypes.data, argument.size
             elif isinstance(argument, Scratch):
-                size = workers * -(-argument.size // CACHE_LINE) * CACHE_LINE
+                size = -(-argument.size // CACHE_LINE) * CACHE_LINE
                 scratch_words.append(len(words))
                 words += scratch_bytes, size
-                scratch_bytes += size * np.dtype(argument.dtype).itemsize
+                scratch_bytes += workers * size * np.dtype(argument.dtype).itemsize
             else:
                 words += argument, 0
         # One allocation for all scratch: each costs as much as multiplying a few hundred pairs.
@@ -74,16 +70,16 @@ class Job:
         start = -(-self._scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
         for word in scratch_words:
             words[word] += start
-        self._words = np.array(words, np.int64)
+        self._words = array.array("q", words)
         # A helper thread holds the job, so its arrays outlive an interrupted caller.
         self._kernel, self._arguments = kernel, arguments
-        self.function_address, self.address = kernel.address, self._words.ctypes.data
+        self.function_address, self.address = kernel.address, self._words.buffer_info()[0]
 
     def work(self) -> None:
         _KERNEL_TYPE(self.function_address)(self.address)
 
     def run(self, threads: Threads) -> None:
-        threads.run(self, int(self._words[_WORKERS]))
+        threads.run(self, self._words[_WORKERS])
         # A C function cannot raise; it prints the error and returns early.
         if self._words[_FINISHED] != self._words[_TASKS]:
             raise RuntimeError("A sparse3d CPU kernel stopped early. Please report this as a bug.")
@@ -99,30 +95,37 @@ def _fetch_and_increment(typing_context: Any, job: Any, word: Any) -> Any:
 
 
 @intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
+def unpack(typing_context: Any, job: Any, declaration: Any, dtypes: Any, worker: Any) -> Any:
+    """The job's arguments as a `declaration`, with this worker's part of each `Scratch`.
+
+    `dtypes` is the kernel's (stored, compute) pair, or () if the declaration uses neither.
+    """
+    fields = declared_fields(declaration.instance_class, [as_dtype(each) for each in dtypes])
+    members = [
+        types.int64 if kind is int else types.Array(numba.from_dtype(np.dtype(dtype)), 1, "C")
+        for kind, dtype in fields
+    ]
+    result = types.BaseTuple.from_types(members, declaration.instance_class)
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
+        words, worker = values[0], values[-1]
 
-    return types.voidptr(types.int64), generate
+        def read(position: int, kind: type, member: Any) -> Any:
+            first = _ARGUMENTS + 2 * position
+            value, size = (builder.load(cgutils.gep(builder, words, first + n)) for n in (0, 1))
+            if kind is int:
+                return value
+            flat = context.make_array(member)(context, builder)
+            data, itemsize = builder.inttoptr(value, flat.data.type), member.dtype.bitwidth // 8
+            if kind is Scratch:
+                data = builder.gep(data, [builder.mul(worker, size)])
+            populate_array(flat, data, [size], [size.type(itemsize)], itemsize, meminfo=None)
+            return flat._getvalue()
 
+        items = [read(n, kind, members[n]) for n, (kind, _) in enumerate(fields)]
+        return context.make_tuple(builder, result, items)
 
-@numba.njit
-def int_argument(job: Any, position: int) -> int:
-    return job[_ARGUMENTS + 2 * position]
-
-
-@numba.njit
-def array_argument(job: Any, position: int, dtype: Any) -> np.ndarray:
-    word = _ARGUMENTS + 2 * position
-    return numba.carray(_pointer(job[word]), job[word + 1], dtype)
-
-
-@numba.njit
-def scratch_argument(job: Any, position: int, dtype: Any, worker: int) -> np.ndarray:
-    """This worker's part of a `Scratch` argument."""
-    scratch = array_argument(job, position, dtype)
-    size = len(scratch) // job[_WORKERS]
-    return scratch[worker * size : (worker + 1) * size]
+    return result(job, declaration, dtypes, types.int64), generate
 
 
 @numba.njit

@@ -1,4 +1,4 @@
-"""The kernels' entry points, which see to empty, strided and oddly typed operands.
+"""The kernels' entry points, which check shapes and see to empty, strided and oddly typed operands.
 
 `precision` names the dtype of the features; bfloat16 ones come as uint16. Weights, biases and
 weight gradients are float32, or float64 beside float64 features. `out` is contiguous.
@@ -8,18 +8,18 @@ import numpy as np
 
 from ..._geometry.neighbours import NeighbourTable
 from ..._geometry.row_maps import RowMap
-from . import depthwise as _depthwise
-from . import gather_multiply as _forward
-from . import reduce_rows as _reduction
-from . import weight_gradient as _backward
+from .depthwise import depthwise_gather_multiply, depthwise_weight_gradient
+from .gather_multiply import tiled_gather_multiply
+from .reduce_rows import reduce_rows
 from .search import search
 from .threads import Threads
 from .vectors import CONVERTS_FLOAT16, DTYPES
+from .weight_gradient import tiled_weight_gradient
 
-__all__ = ["gather_multiply", "reduce_rows", "search", "weight_gradient"]
+__all__ = ["checked_gather_multiply", "checked_reduce_rows", "checked_weight_gradient", "search"]
 
 
-def gather_multiply(
+def checked_gather_multiply(
     threads: Threads,
     precision: str,
     feats: np.ndarray,
@@ -36,16 +36,17 @@ def gather_multiply(
         return
     if precision == "float16" and not CONVERTS_FLOAT16:
         wide = np.empty(out.shape, np.float32)
-        gather_multiply(threads, "float32", feats.astype("f4"), weight, bias, table, mirrored, wide)
+        feats = feats.astype("f4")
+        checked_gather_multiply(threads, "float32", feats, weight, bias, table, mirrored, wide)
         with np.errstate(over="ignore"):
             out[:] = wide
     else:
         feats = np.ascontiguousarray(feats)
-        kernels = _depthwise if _is_depthwise(weight) else _forward
-        kernels.gather_multiply(threads, precision, feats, weight, bias, table, mirrored, out)
+        multiply = depthwise_gather_multiply if _is_depthwise(weight) else tiled_gather_multiply
+        multiply(threads, precision, feats, weight, bias, table, mirrored, out)
 
 
-def weight_gradient(
+def checked_weight_gradient(
     threads: Threads,
     precision: str,
     target_feats: np.ndarray,
@@ -60,11 +61,11 @@ def weight_gradient(
     if precision == "float16" and not CONVERTS_FLOAT16:
         precision = dtype = "float32"
     targets, sources = (np.ascontiguousarray(f, dtype) for f in (target_feats, source_feats))
-    kernels = _depthwise if _is_depthwise(out) else _backward
-    kernels.weight_gradient(threads, precision, targets, sources, table, out)
+    gradient = depthwise_weight_gradient if _is_depthwise(out) else tiled_weight_gradient
+    gradient(threads, precision, targets, sources, table, out)
 
 
-def reduce_rows(
+def checked_reduce_rows(
     threads: Threads, precision: str, op: str, rows: RowMap, out: np.ndarray, *operands: np.ndarray
 ) -> None:
     """`reduce_rows_portable` on two-dimensional floating operands."""
@@ -77,13 +78,12 @@ def reduce_rows(
         return
     if precision == "float16" and not CONVERTS_FLOAT16:
         wide = np.empty(out.shape, np.float32)
-        reduce_rows(threads, "float32", op, rows, wide, *(array.astype("f4") for array in operands))
+        widened = (array.astype("f4") for array in operands)
+        checked_reduce_rows(threads, "float32", op, rows, wide, *widened)
         with np.errstate(over="ignore"):
             out[:] = wide
     else:
-        _reduction.reduce_rows(
-            threads, precision, op, rows, out, *map(np.ascontiguousarray, operands)
-        )
+        reduce_rows(threads, precision, op, rows, out, *map(np.ascontiguousarray, operands))
 
 
 def _is_depthwise(weight: np.ndarray) -> bool:

@@ -13,3 +13,11 @@ def aligned_empty(size: int, dtype: Any) -> np.ndarray:
     raw = np.empty(length + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + length].view(dtype)
+
+
+def odd_multiple(size: int, line: int) -> int:
+    """`size` rounded up to an odd number of lines, each of `line` elements.
+
+    Rows of such a length spread over the cache's sets, where a power of two would share a few.
+    """
+    return (-(-size // line) | 1) * line

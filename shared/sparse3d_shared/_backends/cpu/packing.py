@@ -1,17 +1,11 @@
 """Weights and their gradients in the tiles' order: (tap, group, panel, input channel, column)."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .jobs import (
-    Job,
-    array_argument,
-    claim_task,
-    compiled,
-    finish_task,
-    int_argument,
-)
+from .arguments import ComputeArray
+from .jobs import Job, claim_task, compiled, finish_task, unpack
 from .memory import aligned_empty
 from .threads import Threads
 from .vectors import DTYPES, tile_columns
@@ -31,6 +25,28 @@ def empty_packed(weight: np.ndarray, copies: int = 1) -> np.ndarray:
     return aligned_empty(copies * size, weight.dtype)
 
 
+class _PackArguments(NamedTuple):
+    weight: ComputeArray
+    packed: ComputeArray
+    groups: int
+    group_out: int
+    group_in: int
+    origin: int
+    group_step: int
+    out_step: int
+    tap_step: int
+    in_step: int
+
+
+class _SumArguments(NamedTuple):
+    out: ComputeArray
+    copies: ComputeArray
+    groups: int
+    group_out: int
+    taps: int
+    group_in: int
+
+
 def pack_weight(
     threads: Threads, thread_count: int, weight: np.ndarray, mirrored: bool
 ) -> np.ndarray:
@@ -42,47 +58,54 @@ def pack_weight(
     memory = weight
     if span != weight.size:  # The kernel indexes all the memory under the view.
         memory = np.lib.stride_tricks.as_strided(weight, (span,), (weight.itemsize,))
-    origin = 0
-    if mirrored:
-        origin, steps[2] = steps[2] * (weight.shape[2] - 1), -steps[2]
-    _run(_pack_kernel, threads, thread_count, memory, packed, weight.shape, origin, *steps)
+    groups, group_out, taps, group_in = weight.shape
+    group_step, out_step, tap_step, in_step = steps
+    arguments = _PackArguments(
+        weight=memory,
+        packed=packed,
+        groups=groups,
+        group_out=group_out,
+        group_in=group_in,
+        origin=tap_step * (taps - 1) if mirrored else 0,
+        group_step=group_step,
+        out_step=out_step,
+        tap_step=-tap_step if mirrored else tap_step,
+        in_step=in_step,
+    )
+    _job(_pack_kernel, groups * taps, thread_count, packed, arguments).run(threads)
     return packed
 
 
 def sum_packed(threads: Threads, thread_count: int, copies: np.ndarray, out: np.ndarray) -> None:
     """Add packed gradients up, in order, into a contiguous weight. Overwrites the first copy."""
-    _run(_sum_kernel, threads, thread_count, out, copies, out.shape)
+    groups, group_out, taps, group_in = out.shape
+    arguments = _SumArguments(
+        out=out, copies=copies, groups=groups, group_out=group_out, taps=taps, group_in=group_in
+    )
+    _job(_sum_kernel, groups * taps, thread_count, copies, arguments).run(threads)
 
 
-def _run(
-    build: Any,
-    threads: Threads,
-    thread_count: int,
-    weight: np.ndarray,
-    packed: np.ndarray,
-    shape: tuple[int, ...],
-    *arguments: int,
-) -> None:
-    """A task for each tap of each group."""
+def _job(
+    build: Any, matrices: int, thread_count: int, packed: np.ndarray, arguments: tuple[Any, ...]
+) -> Job:
+    """A task for each matrix, which is one tap of one group."""
     workers = min(thread_count, 1 + packed.size // _ELEMENTS_PER_THREAD)
     kernel = compiled(build, "float32" if packed.itemsize == 4 else "float64")
-    Job(kernel, shape[0] * shape[2], workers, weight, packed, *shape, *arguments).run(threads)
+    return Job(kernel, matrices, workers, arguments)
 
 
 def _pack_kernel(precision: str) -> Any:
-    compute = DTYPES[precision][1]
+    stored, compute = DTYPES[precision]
     width = tile_columns(compute)
 
     def kernel(job: Any) -> None:
-        weight, packed = array_argument(job, 0, compute), array_argument(job, 1, compute)
-        groups, group_out = int_argument(job, 2), int_argument(job, 3)
-        group_in, origin = int_argument(job, 5), int_argument(job, 6)
-        group_step, out_step = int_argument(job, 7), int_argument(job, 8)
-        tap_step, in_step = int_argument(job, 9), int_argument(job, 10)
+        args = unpack(job, _PackArguments, (stored, compute), 0)
+        weight, packed, out_step, in_step = args.weight, args.packed, args.out_step, args.in_step
+        groups, group_out, group_in = args.groups, args.group_out, args.group_in
         panels, at = -(-group_out // width), np.uint64
         task = claim_task(job)
         while task >= 0:
-            matrix = origin + task // groups * tap_step + task % groups * group_step
+            matrix = args.origin + task // groups * args.tap_step + task % groups * args.group_step
             for panel in range(panels):
                 columns = min(width, group_out - panel * width)
                 for level in range(group_in):
@@ -101,13 +124,13 @@ def _pack_kernel(precision: str) -> Any:
 
 
 def _sum_kernel(precision: str) -> Any:
-    compute = DTYPES[precision][1]
+    stored, compute = DTYPES[precision]
     width = tile_columns(compute)
 
     def kernel(job: Any) -> None:
-        out, copies = array_argument(job, 0, compute), array_argument(job, 1, compute)
-        groups, group_out = int_argument(job, 2), int_argument(job, 3)
-        taps, group_in = int_argument(job, 4), int_argument(job, 5)
+        args = unpack(job, _SumArguments, (stored, compute), 0)
+        out, copies = args.out, args.copies
+        groups, group_out, taps, group_in = args.groups, args.group_out, args.taps, args.group_in
         panels, panel_size, at = -(-group_out // width), group_in * width, np.uint64
         copy_size = taps * groups * panels * panel_size
         task = claim_task(job)

@@ -13,7 +13,8 @@ from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from .jobs import Scratch
+from .arguments import Scratch
+from .memory import odd_multiple
 from .vectors import buffered, lane_bits, prefetch
 
 TAPS_AT_ONCE = 32
@@ -25,8 +26,7 @@ _ROWS_AHEAD = 16
 
 def pair_scratch(rows: int) -> Scratch:
     """Room for the lists of up to `rows` rows."""
-    # An odd number of cache lines for each list, so that they spread over the cache's sets.
-    pitch = (-(-(rows + _SLACK) // 8) | 1) * 8
+    pitch = odd_multiple(rows + _SLACK, 8)
     return Scratch(TAPS_AT_ONCE * (1 + pitch), np.int64)
 
 
@@ -69,6 +69,16 @@ def collect_pairs(
             end = lists[at(number)]
             lists[at(end)] = target + table[at(entry + number)]
             lists[at(number)] = end + 1
+
+
+@numba.njit(forceinline=True)
+def next_tap_list(
+    table: np.ndarray, taps: int, tap: int, first_row: int, rows: int, lists: np.ndarray
+) -> tuple[int, int]:
+    """The bounds of a tap's list, for a caller that takes every tap in order."""
+    if tap % TAPS_AT_ONCE == 0:
+        collect_pairs(table, taps, tap, min(tap + TAPS_AT_ONCE, taps), first_row, rows, 1, lists)
+    return list_bounds(lists, tap % TAPS_AT_ONCE)
 
 
 @intrinsic

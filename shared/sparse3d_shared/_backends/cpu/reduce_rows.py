@@ -1,11 +1,12 @@
 """Pooling and resampling in one pass. A task writes a block of target rows, each of them once."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._geometry.row_maps import RowMap
-from .jobs import Job, array_argument, claim_task, compiled, finish_task, int_argument
+from .arguments import ComputeArray, Int32Array, Int64Array, StoredArray
+from .jobs import Job, claim_task, compiled, finish_task, unpack
 from .reduce_vectors import reduce_vectors
 from .threads import Threads
 from .vectors import DTYPES, prefetch
@@ -15,6 +16,17 @@ _ELEMENTS_PER_TASK = 1 << 17
 _AHEAD = 12
 _MAX_FETCHED_ENTRIES = 32
 _MAX_FETCHED_BYTES = 512
+
+
+class _Arguments(NamedTuple):
+    feats: StoredArray
+    source_side: ComputeArray  # Weights. Other reductions read it as stored.
+    target_side: StoredArray
+    starts: Int64Array
+    sources: Int32Array
+    out: StoredArray
+    tasks: int
+    channels: int
 
 
 def reduce_rows(
@@ -29,12 +41,18 @@ def reduce_rows(
             rows.cache.get_or_build(compute, lambda: weights.astype(compute)),
         )
     tasks = min(count, 1 + (count + len(rows.sources)) * channels // _ELEMENTS_PER_TASK)
-    Job(
-        compiled(_reduce_rows_kernel, precision, op),
-        tasks,
-        min(threads.size(), tasks),
-        *(feats, source_side, target_side, rows.starts, rows.sources, out, tasks, channels),
-    ).run(threads)
+    arguments = _Arguments(
+        feats=feats,
+        source_side=source_side,
+        target_side=target_side,
+        starts=rows.starts,
+        sources=rows.sources,
+        out=out,
+        tasks=tasks,
+        channels=channels,
+    )
+    kernel = compiled(_reduce_rows_kernel, precision, op)
+    Job(kernel, tasks, min(threads.size(), tasks), arguments).run(threads)
 
 
 def _reduce_rows_kernel(precision: str, op: str) -> Any:
@@ -43,11 +61,9 @@ def _reduce_rows_kernel(precision: str, op: str) -> Any:
     line, fetched = (size // np.dtype(stored).itemsize for size in (64, _MAX_FETCHED_BYTES))
 
     def kernel(job: Any) -> None:
-        feats, source_side = array_argument(job, 0, stored), array_argument(job, 1, side)
-        target_side, starts = array_argument(job, 2, stored), array_argument(job, 3, np.int64)
-        sources, out = array_argument(job, 4, np.int32), array_argument(job, 5, stored)
-        tasks, channels = int_argument(job, 6), int_argument(job, 7)
-        count, at = len(starts) - 1, np.uint64
+        args = unpack(job, _Arguments, (stored, side), 0)
+        feats, starts, sources, channels = args.feats, args.starts, args.sources, args.channels
+        count, tasks, at = len(starts) - 1, args.tasks, np.uint64
         task = claim_task(job)
         while task >= 0:
             for row in range(count * task // tasks, count * (task + 1) // tasks):
@@ -58,8 +74,8 @@ def _reduce_rows_kernel(precision: str, op: str) -> Any:
                         prefetch(feats, sources[at(entry)] * channels + element)
                 reduce_vectors(
                     op, first, end, channels,
-                    feats, sources, source_side, sources,
-                    target_side, row * channels, out, row * channels,
+                    feats, sources, args.source_side, sources,
+                    args.target_side, row * channels, args.out, row * channels,
                 )  # fmt: skip
             task = finish_task(job)
 

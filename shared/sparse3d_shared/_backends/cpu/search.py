@@ -1,7 +1,7 @@
 """Neighbour search by merging sorted keys."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -9,23 +9,34 @@ import numpy as np
 from ..._core.checks import MAX_KEYS
 from ..._geometry.kernel_geometry import KernelGeometry
 from ..._geometry.keys import SiteIndex
-from .jobs import (
-    Job,
-    Scratch,
-    array_argument,
-    claim_task,
-    claim_worker,
-    compiled,
-    finish_task,
-    int_argument,
-    scratch_argument,
-)
+from .arguments import Int32Array, Int32Scratch, Int64Array, Int64Scratch, Scratch
+from .jobs import Job, claim_task, claim_worker, compiled, finish_task, unpack
 from .threads import Threads
 from .vectors import prefetch
 
 _ROWS_PER_TASK = 1024
 _AHEAD = 8
 _SORTED = np.empty(0, np.int32)
+
+
+class _Arguments(NamedTuple):
+    keys: Int64Array  # They end in sentinels, so that no read past a match needs a check.
+    source_order: Int32Array
+    coords: Int32Array
+    target_order: Int32Array
+    entries: Int32Array
+    starts: Int64Array
+    # Targets come in key order, so each run's place among the keys only moves forward.
+    cursors: Int64Scratch
+    ranks: Int32Scratch
+    run: int
+    samples: int
+    size_x: int
+    size_y: int
+    size_z: int
+    stride_x: int
+    stride_y: int
+    stride_z: int
 
 
 def search(
@@ -38,21 +49,27 @@ def search(
     run = geometry.kernel[2] if geometry.dilation[2] == 1 else 1
     taps = itertools.product(*map(range, geometry.kernel))
     starts = np.array(list(taps)[::run], np.int64) * geometry.dilation - geometry.padding
-    Job(
-        compiled(_search_kernel),
-        tasks,
-        workers,
-        np.concatenate([sources.keys, np.full(run + 2, MAX_KEYS)]),
-        _SORTED if sources.order is None else sources.order,
-        np.ascontiguousarray(targets.coords, np.int32),
-        _SORTED if targets.order is None else targets.order,
-        entries,
-        starts - sources.box.lows[1:],
-        np.array([*sources.box.sizes, *geometry.stride], np.int64),
-        Scratch(len(starts), np.int64),
-        Scratch(geometry.taps + 1, np.int32),
-        run,
-    ).run(threads)
+    samples, size_x, size_y, size_z = sources.box.sizes
+    stride_x, stride_y, stride_z = geometry.stride
+    arguments = _Arguments(
+        keys=np.concatenate([sources.keys, np.full(run + 2, MAX_KEYS)]),
+        source_order=_SORTED if sources.order is None else sources.order,
+        coords=np.ascontiguousarray(targets.coords, np.int32),
+        target_order=_SORTED if targets.order is None else targets.order,
+        entries=entries,
+        starts=starts - sources.box.lows[1:],
+        cursors=Scratch(len(starts), np.int64),
+        ranks=Scratch(geometry.taps + 1, np.int32),
+        run=run,
+        samples=samples,
+        size_x=size_x,
+        size_y=size_y,
+        size_z=size_z,
+        stride_x=stride_x,
+        stride_y=stride_y,
+        stride_z=stride_z,
+    )
+    Job(compiled(_search_kernel), tasks, workers, arguments).run(threads)
     return entries
 
 
@@ -76,15 +93,11 @@ def _search_kernel() -> Any:
         worker = claim_worker(job)
         if worker < 0:
             return
-        # The keys end in sentinels, so that no read past a match needs a check.
-        keys, source_order = array_argument(job, 0, np.int64), array_argument(job, 1, np.int32)
-        coords, target_order = array_argument(job, 2, np.int32), array_argument(job, 3, np.int32)
-        entries, starts = array_argument(job, 4, np.int32), array_argument(job, 5, np.int64)
-        grid = array_argument(job, 6, np.int64)
-        # Targets come in key order, so each run's place among the keys only moves forward.
-        cursors = scratch_argument(job, 7, np.int64, worker)
-        ranks, run = scratch_argument(job, 8, np.int32, worker), int_argument(job, 9)
-        samples, size_x, size_y, size_z = grid[0], grid[1], grid[2], grid[3]
+        args = unpack(job, _Arguments, (), worker)
+        keys, coords, entries, starts = args.keys, args.coords, args.entries, args.starts
+        source_order, target_order = args.source_order, args.target_order
+        cursors, ranks, run = args.cursors, args.ranks, args.run
+        samples, size_x, size_y, size_z = args.samples, args.size_x, args.size_y, args.size_z
         runs, at = len(starts) // 3, np.uint64
         taps = runs * run
 
@@ -99,8 +112,9 @@ def _search_kernel() -> Any:
                     prefetch(coords, 4 * ahead)
                     for tap in range(0, taps + 16, 16):
                         prefetch(entries, ahead * taps + tap)
-                sample, cell_x = np.int64(coords[4 * row]), coords[4 * row + 1] * grid[4]
-                cell_y, cell_z = coords[4 * row + 2] * grid[5], coords[4 * row + 3] * grid[6]
+                sample, cell_x = np.int64(coords[4 * row]), coords[4 * row + 1] * args.stride_x
+                cell_y = coords[4 * row + 2] * args.stride_y
+                cell_z = coords[4 * row + 3] * args.stride_z
                 ranks[:taps] = -1
                 for number in range(runs if sample < samples else 0):
                     x, y = cell_x + starts[at(3 * number)], cell_y + starts[at(3 * number + 1)]

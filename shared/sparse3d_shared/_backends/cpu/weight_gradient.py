@@ -3,23 +3,15 @@
 A stretch of target rows is laid out in panels once, and every tap reads it through its list.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
 from ..._geometry.neighbours import NeighbourTable
-from .jobs import (
-    Job,
-    Scratch,
-    array_argument,
-    claim_task,
-    claim_worker,
-    compiled,
-    finish_task,
-    int_argument,
-    scratch_argument,
-)
+from .arguments import ComputeArray, ComputeScratch, Int32Array, Int64Scratch, Scratch, StoredArray
+from .jobs import Job, claim_task, claim_worker, compiled, finish_task, unpack
+from .memory import odd_multiple
 from .packing import empty_packed, padded, sum_packed
 from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
 from .threads import Threads
@@ -35,7 +27,26 @@ _MAX_RANGES = 32
 _MAX_COPY_BYTES = 32 << 20
 
 
-def weight_gradient(
+class _Arguments(NamedTuple):
+    target_feats: StoredArray
+    source_feats: StoredArray
+    table: Int32Array
+    copies: ComputeArray
+    gathered: ComputeScratch
+    stretch: ComputeScratch
+    lists: Int64Scratch
+    rows: int
+    ranges: int
+    tap_sets: int
+    source_pitch: int
+    panel_rows: int
+    groups: int
+    group_out: int
+    taps: int
+    group_in: int
+
+
+def tiled_weight_gradient(
     threads: Threads,
     precision: str,
     target_feats: np.ndarray,
@@ -43,7 +54,7 @@ def weight_gradient(
     table: NeighbourTable,
     out: np.ndarray,
 ) -> None:
-    _, group_out, taps, group_in = out.shape
+    groups, group_out, taps, group_in = out.shape
     rows, compute = table.target_count, DTYPES[precision][1]
     # The ranges fix the order of the sums, so they must not depend on the thread count.
     ranges = max(1, min(rows // _ROWS_PER_RANGE, _MAX_RANGES, _MAX_COPY_BYTES // out.nbytes))
@@ -52,22 +63,29 @@ def weight_gradient(
     workers = min(thread_count, ranges * tap_sets)
 
     copies = empty_packed(out, ranges)
-    # Odd numbers of cache lines, so that the same place in each row or panel has another set.
-    # Narrow rows all fit in the cache, and need no such padding.
-    source_pitch = (
-        group_in if group_in <= 32 else (-(-min(group_in, _CHANNEL_BLOCK) // 16) | 1) * 16
+    # Narrow rows all fit in the cache, and need no padding.
+    source_pitch = group_in if group_in <= 32 else odd_multiple(min(group_in, _CHANNEL_BLOCK), 16)
+    panel_rows = odd_multiple(min(rows, _STRETCH), 1)
+    arguments = _Arguments(
+        target_feats=target_feats,
+        source_feats=source_feats,
+        table=table.entries,
+        copies=copies,
+        gathered=Scratch(_PAIR_BLOCK * source_pitch, compute),
+        stretch=Scratch(panel_rows * padded(group_out, compute), compute),
+        lists=pair_scratch(panel_rows),
+        rows=rows,
+        ranges=ranges,
+        tap_sets=tap_sets,
+        source_pitch=source_pitch,
+        panel_rows=panel_rows,
+        groups=groups,
+        group_out=group_out,
+        taps=taps,
+        group_in=group_in,
     )
-    panel_rows = min(rows, _STRETCH) | 1
-    Job(
-        compiled(_weight_gradient_kernel, precision),
-        ranges * tap_sets,
-        workers,
-        *(target_feats, source_feats, table.entries, copies),
-        Scratch(_PAIR_BLOCK * source_pitch, compute),
-        Scratch(panel_rows * padded(group_out, compute), compute),
-        pair_scratch(panel_rows),
-        *(rows, ranges, tap_sets, source_pitch, panel_rows, *out.shape),
-    ).run(threads)
+    kernel = compiled(_weight_gradient_kernel, precision)
+    Job(kernel, ranges * tap_sets, workers, arguments).run(threads)
     sum_packed(threads, thread_count, copies, out)
 
 
@@ -79,16 +97,11 @@ def _weight_gradient_kernel(precision: str) -> Any:
         worker = claim_worker(job)
         if worker < 0:
             return
-        target_feats, source_feats = array_argument(job, 0, stored), array_argument(job, 1, stored)
-        table, copies = array_argument(job, 2, np.int32), array_argument(job, 3, compute)
-        gathered = scratch_argument(job, 4, compute, worker)
-        stretch = scratch_argument(job, 5, compute, worker)
-        lists = scratch_argument(job, 6, np.int64, worker)
-        row_count, ranges = int_argument(job, 7), int_argument(job, 8)
-        tap_sets, pitch = int_argument(job, 9), int_argument(job, 10)
-        panel_step, groups = int_argument(job, 11) * width, int_argument(job, 12)
-        group_out, taps = int_argument(job, 13), int_argument(job, 14)
-        group_in = int_argument(job, 15)
+        args = unpack(job, _Arguments, (stored, compute), worker)
+        target_feats, source_feats, copies = args.target_feats, args.source_feats, args.copies
+        gathered, stretch, lists = args.gathered, args.stretch, args.lists
+        groups, group_out, taps, group_in = args.groups, args.group_out, args.taps, args.group_in
+        tap_sets, pitch, panel_step = args.tap_sets, args.source_pitch, args.panel_rows * width
         panels = -(-group_out // width)
         matrix_size = panels * group_in * width
         # The last panel's padding is multiplied too, and stray denormals are slow.
@@ -101,10 +114,10 @@ def _weight_gradient_kernel(precision: str) -> Any:
             tap_size = groups * matrix_size
             copies[(part * taps + first_tap) * tap_size : (part * taps + end_tap) * tap_size] = 0
 
-            end = row_count * (part + 1) // ranges
-            for first in range(row_count * part // ranges, end, _STRETCH):
+            end = args.rows * (part + 1) // args.ranges
+            for first in range(args.rows * part // args.ranges, end, _STRETCH):
                 rows = min(_STRETCH, end - first)
-                collect_pairs(table, taps, first_tap, end_tap, first, rows, width, lists)
+                collect_pairs(args.table, taps, first_tap, end_tap, first, rows, width, lists)
                 for group in range(groups):
                     for row in range(rows):
                         target = ((first + row) * groups + group) * group_out
