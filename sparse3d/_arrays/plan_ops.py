@@ -1,15 +1,26 @@
 """The planners' array operations in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from sparse3d_shared._core.plan_ops import PlanArray, PlanOps
+from sparse3d_shared._backends.choice import (
+    BackendBroken,
+    BackendUnfit,
+    forced_backend,
+    refusal,
+    warn_broken,
+)
+from sparse3d_shared._core.plan_ops import PlanArray, PlanOps, Survey
 
+from .._triton import load_planner
 from .bridge import from_numpy
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -26,10 +37,36 @@ class DevicePlanOps(PlanOps):
     def chunk_rows(self) -> int:
         return 1 << 21
 
-    def fused(self, step: str, *operands: Any) -> torch.Tensor | None:
-        from .._backends import fused_step  # The backends import this module.
+    def fused_keys(self, box: Any, coords: torch.Tensor) -> torch.Tensor | None:
+        return self._by_triton(lambda planner: planner.keys(box, coords))
 
-        return fused_step(self.device, step, *operands)
+    def fused_coords(self, box: Any, keys: torch.Tensor) -> torch.Tensor | None:
+        return self._by_triton(lambda planner: planner.coords(box, keys))
+
+    def fused_covering_keys(
+        self, box: Any, coords: torch.Tensor, geometry: Any
+    ) -> torch.Tensor | None:
+        return self._by_triton(lambda planner: planner.covering_keys(box, coords, geometry))
+
+    def fused_transposed(self, entries: torch.Tensor, source_count: int) -> torch.Tensor | None:
+        return self._by_triton(lambda planner: planner.transposed(entries, source_count))
+
+    def survey(self, coords: torch.Tensor) -> Survey:
+        return self._by_triton(lambda planner: planner.survey(coords)) or super().survey(coords)
+
+    def _by_triton(self, step: Callable[[ModuleType], Result]) -> Result | None:
+        forced = forced_backend()
+        if forced not in (None, "triton"):
+            return None
+        try:
+            return step(load_planner(self.device))
+        except BackendUnfit:
+            pass
+        except BackendBroken as reason:
+            if forced:
+                raise refusal(forced, reason) from reason
+            warn_broken("triton", reason)
+        return None
 
     def adopt(self, array: PlanArray) -> torch.Tensor:
         if isinstance(array, np.ndarray):

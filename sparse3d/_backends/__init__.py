@@ -1,45 +1,39 @@
 """PyTorch's backends, fastest first."""
 
-from typing import Any
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
-from sparse3d_shared._backends.choice import (
-    Backend,
-    BackendBroken,
-    BackendUnfit,
-    choose_backend,
-    forced_backend,
-    refusal,
-    warn_broken,
-)
+from sparse3d_shared._backends.choice import Backend, choose_backend
 
-from . import cpu, metal, triton
+from .._triton import load_planner
+from . import cpu, metal
 from .portable import PORTABLE
+
+
+def _load_triton(feats: torch.Tensor) -> Backend:
+    load_planner(feats.device)
+    return _triton_module().checked_backend(feats)
+
+
+@functools.cache
+def _triton_module() -> ModuleType:
+    return importlib.import_module(f"{__name__}.triton")
+
+
+_LOADERS: dict[str, Callable[[torch.Tensor], Backend]] = {
+    "cpu": lambda feats: cpu.load(feats.device),
+    "triton": _load_triton,
+    "metal": metal.load,
+}
+# A refusal by `cpu` would cost every layer on a GPU some microseconds.
+_CUDA_LOADERS = {"triton": _load_triton} | _LOADERS
 
 
 def backend_for(feats: torch.Tensor) -> Backend:
     if feats.is_meta:  # Its maps are planned on the host, for a later pass there.
         feats = torch.empty(0, device="cpu")
-    fast = {
-        "cpu": lambda: cpu.load(feats.device),
-        "triton": lambda: triton.load(feats),
-        "metal": lambda: metal.load(feats),
-    }
-    return choose_backend(fast, PORTABLE)
-
-
-def fused_step(device: torch.device, step: str, *operands: Any) -> torch.Tensor | None:
-    """A planning step by its Triton kernel, or None where portable operations must do it."""
-    forced = forced_backend()
-    if forced not in (None, "triton"):
-        return None
-    try:
-        return getattr(triton.load_planner(device), step)(*operands)
-    except BackendUnfit:
-        pass
-    except BackendBroken as reason:
-        if forced:
-            raise refusal(forced, reason) from reason
-        warn_broken("triton", reason)
-    return None
+    return choose_backend(_CUDA_LOADERS if feats.is_cuda else _LOADERS, PORTABLE, feats)

@@ -62,7 +62,7 @@ class _Portable:
         )
         if _uses_im2col(source_feats, groups):
             for rows, columns in _im2col(source_feats, table):
-                sums += _wide_product(target_feats[rows].T, columns).view_as(sums)
+                sums += wide_product(target_feats[rows].T, columns).view_as(sums)
             return sums.to(source_feats.dtype)
         for rows, pairs in _chunks(table, source_feats):
             for tap, sources, targets in pairs:
@@ -82,7 +82,7 @@ def _im2col_multiply(
     matrix = weight[0].flatten(1).T
     out = feats.new_empty((table.target_count, matrix.shape[1]))
     for rows, columns in _im2col(feats, table):
-        sums = _wide_product(columns, matrix)
+        sums = wide_product(columns, matrix)
         out[rows] = sums if bias is None else sums.add_(bias)
     return out
 
@@ -98,8 +98,10 @@ def _im2col(feats: torch.Tensor, table: NeighbourTable) -> Iterator[tuple[slice,
         yield rows, padded.index_select(0, entries.where(entries >= 0, len(feats))).view(-1, width)
 
 
-def _wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """The product of half-precision matrices, in float32."""
+def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The product of two matrices, in float32 at least."""
+    if left.itemsize > 2:
+        return left @ right
     if _has_wide_product(left.device, left.dtype):
         return torch.mm(left, right, out_dtype=torch.float32)
     return (left @ right).float()  # Summed in float32 too, but rounded once more.

@@ -7,7 +7,7 @@ import torch
 import sparse3d
 from benchmarks.workloads import sphere_shell
 from support.frontends import DEVICE, Torch
-from support.oracle import check_layer, line, random_sites
+from support.oracle import assert_accurate, check_layer, line, random_sites
 from support.processes import run_python
 
 fe = Torch(DEVICE)
@@ -135,3 +135,69 @@ def test_without_triton():
         print(fe.list(y), sum(each.category is fe.BackendWarning for each in caught))
     """
     assert run_python(script, absent=["triton"]) == "[3.0, 7.0, 6.0] 1"
+
+
+def attention_by_formula(qkv, groups):
+    """Softmax attention within each group of rows, in the precision of `qkv`."""
+    query, key, value = qkv.permute(1, 2, 0, 3)
+    scores = query @ key.mT / query.shape[-1] ** 0.5
+    return (scores.where(groups[:, None] == groups, -torch.inf).softmax(-1) @ value).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("window", [8, None])
+def test_attention_at_a_real_size(window, dtype):
+    coords, rng = sphere_shell(56), np.random.default_rng(0)
+    x = fe.sparse(rng.standard_normal((len(coords), 3, 2, 64)), coords, dtype=dtype)
+    cotangent = fe.array(rng.standard_normal((len(coords), 2, 64)), dtype)
+    groups = fe.array(coords[:, 1:] // (window or 100) @ [10_000, 100, 1])
+
+    def ours(qkv):
+        if window is None:
+            return fe.sparse_scaled_dot_product_attention(x.replace(qkv)).feats
+        return fe.sparse_windowed_scaled_dot_product_self_attention(x.replace(qkv), window).feats
+
+    def by_formula(qkv):
+        return attention_by_formula(qkv, groups)
+
+    results = []
+    for function, cast in ((ours, x.dtype), (by_formula, x.dtype), (by_formula, torch.float64)):
+        out, (grad,) = fe.vjp(function, [x.feats.to(cast)], cotangent.to(cast))
+        results.append((fe.numpy(out), fe.numpy(grad)))
+    for name, *arrays in zip(["output", "gradient"], *results, strict=True):
+        assert_accurate(name, *arrays, dtype)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_code_follows_new_sites_of_the_same_size(device, mode):
+    torch.compiler.reset()
+    model = torch.nn.Sequential(
+        sparse3d.SparseConv3d(16, 32, 3), sparse3d.SparseReLU(), sparse3d.SparseConv3d(32, 16, 3)
+    ).to(device)
+    compiled = torch.compile(model, fullgraph=True, mode=mode)
+    for seed in range(5):  # CUDA graphs warm up, record, and only then replay.
+        rng, results = np.random.default_rng(seed), []
+        x = fe.sparse(rng.standard_normal((500, 16)), random_sites(rng, 500, (8, 8, 8)))
+        for function in (compiled, model):
+            torch.compiler.cudagraph_mark_step_begin()
+            out, grads = fe.vjp(lambda feats, f=function, x=x: f(x.replace(feats)).feats, [x.feats])
+            results.append([each.clone() for each in (out, *grads)])
+        torch.testing.assert_close(*results)
+
+
+def test_a_step_on_cached_maps_replays_from_a_cuda_graph(network):
+    x, graph, stream = shell(24, 16), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    leaves = [x.feats.requires_grad_(), *network.parameters()]
+
+    def step():
+        out = network(x).feats
+        return out.detach(), *torch.autograd.grad(out.square().sum(), leaves)
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    x.feats.detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(replayed, step(), rtol=0, atol=0)

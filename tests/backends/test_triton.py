@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from benchmarks import gpu_tiles
-from sparse3d._backends import portable, triton
-from sparse3d._backends.triton import cards, tile_table
-from sparse3d._backends.triton.tiles import choose_tile
+from sparse3d import _triton
+from sparse3d._backends import portable
+from sparse3d._triton import cards, tile_table
+from sparse3d._triton.tiles import choose_tile
 from sparse3d_shared._backends.choice import BackendBroken
 from support.frontends import Torch
 from support.oracle import check_layer, line, random_sites
@@ -80,10 +81,10 @@ def test_the_architecture_is_checked_before_triton_loads(monkeypatch, hip, prope
     properties = SimpleNamespace(multi_processor_count=80, **properties)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    monkeypatch.setattr(triton, "card_of", cards.card_of.__wrapped__)
-    monkeypatch.setattr(triton, "_import_backend", lambda: "Triton was asked for")
+    monkeypatch.setattr(_triton, "card_of", cards.card_of.__wrapped__)
+    monkeypatch.setattr(_triton, "_import_planner", lambda: "Triton was asked for")
     with pytest.raises(BackendBroken, match=outcome):
-        triton.load(SimpleNamespace(device=torch.device("cuda", 0)))
+        _triton.load_planner(torch.device("cuda", 0))
 
 
 def test_forcing_it_without_a_gpu_or_without_triton_raises():

@@ -12,21 +12,23 @@ from torch.overrides import TorchFunctionMode
 
 import sparse3d
 from sparse3d._arrays.framework import TORCH
-from sparse3d._backends import cpu
-from sparse3d._backends import triton as loader
-from sparse3d._backends.triton import (
-    backend,
+from sparse3d._backends import backend_for, cpu
+from sparse3d._triton import (
     launch,
     matrix_kernels,
+    pieces,
     planning,
     products,
+    row_reduce,
     schedules,
 )
-from sparse3d._backends.triton.cards import Card
+from sparse3d._triton.cards import Card
 from sparse3d_shared._backends import choice, first_run
+from sparse3d_shared._backends.row_reduce import reduce_rows_portable
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourTable, search_sorted
+from sparse3d_shared._geometry.row_maps import RowMap
 from sparse3d_shared._geometry.site_rules import Covering
 from sparse3d_shared._geometry.sites import SiteSet
 from support.frontends import DEVICE, Torch
@@ -48,7 +50,7 @@ def sites(count, extent=(4, 4, 4)):
 
 
 def table_of(coords, kernel=3):
-    search = loader.load(fe.array([1.0], "float32")).search
+    search = backend_for(fe.array([1.0], "float32")).search
     return (
         SiteSet(OPS, OPS.adopt(coords))
         .submanifold_map(KernelGeometry.submanifold(kernel), search)
@@ -78,12 +80,88 @@ def test_layers(channels, kernel, options):
 @pytest.mark.parametrize("groups", [1, 4])
 def test_sums_split_or_whole(monkeypatch, groups):
     monkeypatch.setattr(products, "_STEPS_PER_SPLIT", 1)
-    monkeypatch.setattr(products, "_TARGETS_PER_SPLIT", 50)
-    made, splits = [], products._splits
-    monkeypatch.setattr(products, "_splits", lambda *a: made.append(splits(*a)) or made[-1])
+    monkeypatch.setattr(pieces, "_LEAST_RUNS", 1)
+    monkeypatch.setattr(products, "cut_into", pieces.cut_into.__wrapped__)
     monkeypatch.setattr(products, "card_of", lambda device: Card("sm_86", 12))
-    check_layer(fe, sites(170, (5, 5, 4)), (4, 4), (1, 1, 3), dtype="float16", groups=groups)
-    assert made[-1] == 3 and min(made) > 1
+    monkeypatch.setattr(products, "launch", launches := Mock(wraps=products.launch))
+    coords = sites(270, (8, 8, 5))
+    assert schedules.pairs_of(table_of(coords, (1, 1, 3)), OPS.device).runs == (1, 3, 1)
+    check_layer(fe, coords, (4, 4), (1, 1, 3), dtype="float16", groups=groups)
+    # Both products were given room for three partial sums: of the taps, and of the centre's pairs.
+    *gathers, gradient = (each.args for each in launches.call_args_list)
+    assert len(gradient[5]) == 3 and (groups == 4 or len(gathers[-1][6]) == 3)
+
+
+@given(st.lists(st.integers(0, 5000), min_size=1, max_size=40), st.integers(0, 3000))
+def test_pairs_are_cut_as_finely_as_the_pieces_allow(runs, allowed):
+    def counts(size):
+        return [-(-each // size) for each in runs]
+
+    size, turns, partials = pieces.cut_into(tuple(runs), allowed)
+    assert sum(counts(size)) <= allowed or turns == 1
+    assert size == pieces._LEAST_RUNS or sum(counts(size - 1)) > allowed
+    assert (turns, partials) == (max(1, *counts(size)), sum(n for n in counts(size) if n > 1))
+
+
+def test_partial_sums_of_taps_past_the_first_32(monkeypatch):
+    monkeypatch.setattr(pieces, "_LEAST_RUNS", 1)
+    monkeypatch.setattr(products, "cut_into", lambda runs, _: pieces.cut_into.__wrapped__(runs, 99))
+    rng, entries = np.random.default_rng(0), np.full((300, 35), -1, np.int32)
+    for tap, count in {0: 200, 5: 9, 31: 300, 33: 130, 34: 290}.items():
+        entries[rng.permutation(300)[:count], tap] = rng.permutation(300)[:count]
+    grad, feats = rng.integers(-2, 3, (2, 300, 3))
+    expected = np.einsum("to,tki->oki", grad, feats[entries] * (entries >= 0)[:, :, None])
+    table = NeighbourTable(OPS, OPS.adopt(entries), 300)
+    actual = products.weight_gradient(*(fe.array(a, "float16") for a in (grad, feats)), table, 1)
+    np.testing.assert_array_equal(fe.numpy(actual)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_kernel_size_1_is_a_plain_matrix_product(monkeypatch, dtype):
+    for each in (dtype, "float32"):
+        backend_for(fe.array([1.0], each))  # The first-run check does launch the products.
+    monkeypatch.setattr(products, "launch", Mock(side_effect=AssertionError))
+    check_layer(fe, sites(20), (3, 5), 1, dtype=dtype)
+    x, weight = fe.sparse([[1, 2]], line(0), dtype=dtype), fe.array([[1, 2], [3, 4]], dtype)
+    assert fe.list(fe.sparse_inverse_conv3d(x, weight.view(2, 1, 1, 1, 2))) == [7, 10]
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(1, "float32"), (20, "float16"), (300, "float32")])
+@pytest.mark.parametrize("op", ["sum", "weighted", "max", "tied"])
+def test_row_reductions_equal_portables(op, channels, dtype):
+    rng = np.random.default_rng(0)
+    starts = np.cumsum([0, 3, 0, 1, 9, 2, 0])
+    weights = OPS.adopt(rng.integers(1, 5, 15) / 4) if op == "weighted" else None
+    rows = RowMap(OPS, OPS.adopt(starts), OPS.adopt(rng.permutation(15) % 8), 8, weights)
+    feats, *sides = (rng.integers(-3, 0, (n, channels)).astype(float) for n in (8, 8, 6))
+    feats[:3, 0] = np.nan, np.inf, -np.inf
+    operands = [fe.array(each, dtype) for each in [feats, *(sides if op == "tied" else ())]]
+    op = "sum" if op == "weighted" else op
+    expected = reduce_rows_portable(TORCH, op, rows, *operands)
+    actual = row_reduce.reduce_rows(op, rows, *operands)
+    np.testing.assert_array_equal(fe.numpy(actual), fe.numpy(expected))
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(256, 1), (257, 0)])
+def test_only_short_lists_of_rows_go_to_the_kernel(monkeypatch, rows, launches):
+    fe.SparseMaxPool3d(1)(fe.sparse([1], line(0)))  # The first-run check launches it too.
+    x = fe.sparse(np.arange(rows + 1), line(*range(rows), 300))
+    monkeypatch.setattr(row_reduce, "launch", launch := Mock(wraps=row_reduce.launch))
+    pooled = fe.SparseMaxPool3d((300, 1, 1), padding=0)(x)
+    assert (fe.list(pooled), launch.call_count) == ([rows - 1, rows], launches)
+
+
+@pytest.mark.parametrize("swapped", [None, 0, 15, 16, 69])
+def test_a_survey_sees_disorder_in_any_block(monkeypatch, swapped):
+    monkeypatch.setattr(planning, "_SURVEY_ROWS", 16)
+    monkeypatch.setattr(planning, "_SURVEY_PROGRAMS", 2)
+    extremes = [[0, -(2**31), 0, 0], [1, 9, 2**31 - 1, -5]]
+    coords = np.unique(np.concatenate([sites(69), extremes]), axis=0).astype(np.int32)
+    if swapped is not None:
+        coords[[swapped, swapped + 1]] = coords[[swapped + 1, swapped]]
+    survey = planning.survey(OPS.adopt(coords))
+    assert survey == (coords.min(0).tolist(), coords.max(0).tolist(), swapped is None)
+    assert not planning.survey(OPS.adopt(line(1, 2, 2, 3))).is_ascending
 
 
 def test_tf32_only_when_allowed_and_rounded_to_nearest(allow_tf32):
@@ -168,7 +246,7 @@ def test_schedules_hold_the_table_and_skip_taps(monkeypatch, kernel):
 class HostReads(TorchFunctionMode):
     """Records the size of each read that would make the host wait for a GPU."""
 
-    NAMES = ("tolist", "item", "__bool__", "__int__", "numpy", "cpu", "equal", "nonzero", "unique")
+    NAMES = ("tolist", "item", "__bool__", "__int__", "cpu", "equal", "nonzero", "unique")
 
     def __init__(self):
         super().__init__()
@@ -176,14 +254,14 @@ class HostReads(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function.__name__ in self.NAMES:
-            self.sizes.append(args[0].numel() if function.__name__ in self.NAMES[:6] else 1)
+            self.sizes.append(args[0].numel() if function.__name__ in self.NAMES[:5] else 1)
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(("order", "waits"), [(1, [8, 1, 1]), (-1, [8, 1, 1, 1])])
+@pytest.mark.parametrize(("order", "waits"), [(1, [12, 4]), (-1, [12, 1, 4])])
 def test_waits_for_the_device(order, waits):
     coords, feats = OPS.adopt(line(*range(9)[::order])), fe.array(np.ones((9, 1)), "float32")
-    site_set, weight, ours = SiteSet(OPS, coords), feats.new_ones(1, 1, 3, 1), loader.load(feats)
+    site_set, weight, ours = SiteSet(OPS, coords), feats.new_ones(1, 1, 3, 1), backend_for(feats)
     for expected in (waits, []):
         with HostReads() as reads:
             table = site_set.submanifold_map(
@@ -194,12 +272,48 @@ def test_waits_for_the_device(order, waits):
         assert reads.sizes == expected
 
 
+def test_a_strided_layer_waits_once():
+    fine, rule = SiteSet(OPS, OPS.adopt(line(*range(9)))), Covering(KernelGeometry.strided(3, 2, 1))
+    search = backend_for(fe.array([1.0], "float32")).search
+    assert fine.index.order is None
+    with HostReads() as reads:
+        coarse = fine.child(rule)
+        fine.child_map(rule, coarse, search)
+        coarse.submanifold_map(KernelGeometry.submanifold(3), search)
+    assert reads.sizes == [1]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(planning, "_keys"), (matrix_kernels, "gather_multiply")]
+)
+def test_running_out_of_memory_is_no_verdict(monkeypatch, module, name):
+    x = fe.sparse([1], line(0))
+    monkeypatch.setattr(first_run, "_faults", {})
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):
+        patch.setattr(module, name, BrokenKernel("CUDA error: out of memory"))
+        fe.backend_name(x)
+    assert fe.backend_name(x) == "triton"
+
+
+def test_a_wrong_row_reduction_is_caught_on_first_use(monkeypatch):
+    x = fe.sparse([1, 2, 4], line(0, 1, 2))
+    assert fe.backend_name(x) == "triton"
+    verdicts = {key: None for key in first_run._faults if "reduction" not in str(key)}
+    monkeypatch.setattr(first_run, "_faults", verdicts)
+    monkeypatch.setattr(row_reduce, "reduce_rows", lambda op, rows, feats: feats[:4])
+    with pytest.raises(ValueError, match="sum of rows differs"):
+        fe.SparseMaxPool3d(2)(x)
+
+
 class BrokenKernel:
+    def __init__(self, message="out of registers"):
+        self.message = message
+
     def fn(self):
         pass
 
     def __getitem__(self, grid):
-        raise RuntimeError("out of registers")
+        raise RuntimeError(self.message)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +326,7 @@ class BrokenKernel:
     ],
 )
 def test_a_fault_warns_once_or_raises_if_forced(
-    monkeypatch, request, module, name, fault, reason, first_use
+    monkeypatch, module, name, fault, reason, first_use
 ):
     layer = fe.ones_layer("SparseConv3d", 3)
     assert fe.backend_name(fe.sparse([1], line(0))) == "triton"
@@ -222,9 +336,6 @@ def test_a_fault_warns_once_or_raises_if_forced(
     monkeypatch.setattr(cpu, "load", Mock(side_effect=choice.BackendUnfit))  # As on a GPU.
     if first_use:
         monkeypatch.setattr(first_run, "_faults", {})
-    if module is planning:
-        backend._planner_fault.cache_clear()
-        request.addfinalizer(backend._planner_fault.cache_clear)
     with pytest.raises(ValueError, match=f"forced but cannot run.*{reason}") as refusal:
         layer(fe.sparse([1, 2, 4], line(0, 1, 2)))
     assert isinstance(refusal.value.__cause__, choice.BackendFaulty)  # Fails the self-check.

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparse3d._arrays.plan_ops import DevicePlanOps
-from sparse3d._backends import triton
+from sparse3d._triton import load_planner
 from sparse3d_shared._backends.cpu import load_kernels
 from sparse3d_shared._backends.cpu.threads import Threads
 from sparse3d_shared._core.plan_ops import HOST
@@ -25,7 +25,7 @@ def numba_search(sources, targets, geometry):
 
 
 def triton_search(sources, targets, geometry):
-    return triton.load(torch.ones(1, device=DEVICE)).search(sources, targets, geometry)
+    return load_planner(torch.device(DEVICE)).search(sources, targets, geometry)
 
 
 # The device planner runs the code that a GPU would, on CPU tensors.

@@ -15,11 +15,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from sparse3d._backends.triton import matrix_kernels, narrow_kernels, planning, products, schedules
-from sparse3d._backends.triton.cards import Card
+from sparse3d._triton import (
+    matrix_kernels,
+    narrow_kernels,
+    pieces,
+    planning,
+    products,
+    row_reduce,
+    schedules,
+)
+from sparse3d._triton.cards import Card
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourTable
+from sparse3d_shared._geometry.row_maps import RowMap
 from sparse3d_shared._geometry.sites import SiteSet
 
 FULL_SWEEP = os.environ.get("SPARSE3D_TEST_ALL_TILES") == "1"
@@ -61,6 +70,7 @@ class AbsentCard:
         index, geometry = SiteSet(HOST, coords).index, KernelGeometry.strided(3, 2, 1)
         planning.transposed(planning.search(index, index, geometry), rows)
         planning.coords(index.box, planning.keys(index.box, torch.from_numpy(coords)))
+        planning.survey(torch.from_numpy(coords))
         planning.covering_keys(index.box, torch.from_numpy(coords), geometry)
 
     def forward(self, dtype, ins, outs, groups=1, rows=3):
@@ -77,8 +87,18 @@ class AbsentCard:
 
     def weight_gradient(self, dtype, ins, outs, groups=1, rows=3):
         grad, feats = (torch.empty(rows, groups * each, dtype=dtype) for each in (outs, ins))
-        products.weight_gradient(grad, feats, _table(rows), groups)
-        return self.compiled[-1]
+        table = _table(rows)
+        # No kernel runs to count the pairs, so every tap is said to have them all.
+        pairs = schedules.pairs_of(table, grad.device)
+        table.cache[schedules.Pairs] = pairs._replace(runs=(-(-rows // 128),) * 27)
+        products.weight_gradient(grad, feats, table, groups)
+        return [each for each in self.compiled if each.name == "weight_gradient"][-1]
+
+    def reduce_rows(self, rows=3):
+        picked, feats = RowMap.picking(HOST, np.arange(rows), rows), torch.empty(rows, 64).half()
+        row_reduce.reduce_rows("max", picked, feats)
+        row_reduce.reduce_rows("sum", picked.averaged(), feats)
+        row_reduce.reduce_rows("tied", picked, feats, feats, feats)
 
 
 def check_target(architecture):
@@ -112,13 +132,15 @@ def check_target(architecture):
     products._rounded_to_tf32(torch.empty(1))
     for product in (absent.forward, absent.weight_gradient):
         product(torch.bfloat16, 1, 1, groups=64)
+    absent.weight_gradient(torch.float16, 256, 256, rows=1000)  # Enough for partial sums.
+    absent.reduce_rows()
 
     for kernel in absent.compiled:
         assert kernel.metadata.shared <= absent.shared_memory, kernel.name
         assert "atomic" not in kernel.asm["ttir"], kernel.name
     defined = {
         each.fn
-        for module in (planning, schedules, matrix_kernels, narrow_kernels)
+        for module in (planning, schedules, pieces, matrix_kernels, narrow_kernels, row_reduce)
         for each in vars(module).values()
         if isinstance(each, JITFunction) and each.do_not_specialize
     }
@@ -127,6 +149,7 @@ def check_target(architecture):
     before = {kernel.hash for kernel in absent.compiled}
     for rows in (1, 16, 4097, 20_000):
         absent.plan(rows)
+        absent.reduce_rows(rows)
         for product in (absent.forward, absent.input_gradient, absent.weight_gradient):
             product(torch.float16, 256, 256, rows=rows)
     assert {kernel.hash for kernel in absent.compiled} == before, "a voxel count recompiled"

@@ -82,8 +82,10 @@ def forced_backend() -> str | None:
     return None if name == "auto" else name
 
 
-def choose_backend(fast: Mapping[str, Callable[[], Backend]], portable: Backend) -> Backend:
-    """The forced backend, else the first of `fast` that loads, else `portable`."""
+def choose_backend(
+    fast: Mapping[str, Callable[..., Backend]], portable: Backend, *operands: Array
+) -> Backend:
+    """The forced backend, else the first of `fast` that loads for `operands`, else `portable`."""
     forced = forced_backend()
     if forced == portable.name:
         return portable
@@ -91,17 +93,22 @@ def choose_backend(fast: Mapping[str, Callable[[], Backend]], portable: Backend)
         try:
             if forced not in fast:
                 raise BackendUnfit("this framework does not have it")
-            return fast[forced]()
+            return fast[forced](*operands)
         except (BackendUnfit, BackendBroken) as reason:
             raise refusal(forced, reason) from reason
     for name, load in fast.items():
         try:
-            return load()
+            return load(*operands)
         except BackendUnfit:
             continue
         except BackendBroken as reason:
             warn_broken(name, reason)
     return portable
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Such an error may pass, so it is no verdict on a backend. Drivers give it no common type."""
+    return isinstance(error, MemoryError) or "out of memory" in str(error).lower()
 
 
 def refusal(name: str, reason: Exception) -> ValueError:

@@ -1,68 +1,89 @@
 """The guard on a GPU backend's first use: a tiny comparison with `portable`."""
 
 import math
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from .._core.framework import Array, Framework
 from .._core.plan_ops import HOST
 from .._geometry.kernel_geometry import KernelGeometry
+from .._geometry.row_maps import RowMap
 from .._geometry.sites import SiteSet
-from .choice import Backend, BackendFaulty
+from .choice import Backend, BackendFaulty, is_out_of_memory
+from .row_reduce import reduce_rows_portable
 
 _faults: dict[object, str | None] = {}
 
 
-def require_working(framework: Framework, backend: Backend, portable: Backend, like: Array) -> None:
-    """Raise BackendFaulty unless `backend` equals `portable` in the dtype and device of `like`.
-
-    The comparison runs once for each; its verdict is kept.
-    """
-    key = (backend, framework.device(like), str(like.dtype))
+def require_no_fault(
+    find_fault: Callable[..., str | None], *arguments: Hashable, key: object = None
+) -> None:
+    """Raise BackendFaulty if `find_fault` names one or fails. It runs once; its verdict is kept."""
+    key = key or (find_fault, *arguments)
     if key not in _faults:
         try:
-            _faults[key] = _find_fault(framework, backend, portable, like)
+            _faults[key] = find_fault(*arguments)
         except Exception as error:  # Compilers and drivers fail in every way.
+            if is_out_of_memory(error):
+                raise
             _faults[key] = f"its first run failed ({type(error).__name__}: {error})"
     if _faults[key] is not None:
         raise BackendFaulty(_faults[key])
 
 
-def _find_fault(
+def require_working(framework: Framework, backend: Backend, portable: Backend, like: Array) -> None:
+    """Raise BackendFaulty unless `backend` equals `portable` in the dtype and device of `like`."""
+    key = (backend, framework.device(like), str(like.dtype))
+    require_no_fault(lambda: product_fault(framework, backend, portable, like), key=key)
+
+
+def product_fault(
     framework: Framework, backend: Backend, portable: Backend, like: Array
 ) -> str | None:
-    rng, ops, geometry = (
-        np.random.default_rng(0),
-        framework.plan_ops(like),
-        KernelGeometry.submanifold(3),
-    )
-    cells = rng.permutation(2 * 4**3)[:75]
+    rng, ops = np.random.default_rng(0), framework.plan_ops(like)
+    geometry, cells = KernelGeometry.submanifold(3), rng.permutation(2 * 4**3)[:75]
     coords = np.stack(np.unravel_index(cells, (2, 4, 4, 4)), 1).astype(np.int32)
     sites = SiteSet(ops, ops.adopt(coords))
     table = sites.submanifold_map(geometry, portable.search).table
     if not ops.equal(backend.search(sites.index, sites.index, geometry), table.entries):
         return "its neighbour table differs from portable's"
 
-    def operand(*shape: int) -> Array:
-        # Sums of such small integers are exact in every precision, so equality is the test.
-        values = rng.integers(-1, 2, math.prod(shape)).reshape(shape).astype(np.float32)
-        return framework.astype(framework.from_plan(values, like), like.dtype)
-
-    def values(array: Array) -> np.ndarray:
-        return HOST.adopt(framework.to_plan(framework.widened(array)))
-
-    feats, grad, weight, bias = (
-        operand(75, 20),
-        operand(75, 24),
-        operand(1, 24, 27, 20),
-        operand(24),
-    )
+    shapes = (75, 20), (75, 24), (1, 24, 27, 20), (24,)
+    feats, grad, weight, bias = (_small_integers(framework, rng, each, like) for each in shapes)
     for name, product, operands in (
         ("forward pass", "gather_multiply", (feats, weight, bias, table, False)),
         ("input gradient", "gather_multiply", (grad, weight.swapaxes(1, 3), None, table, True)),
         ("weight gradient", "weight_gradient", (grad, feats, table, 1)),
     ):
-        ours, theirs = (values(getattr(each, product)(*operands)) for each in (backend, portable))
-        if not np.array_equal(ours, theirs):
+        if _differ(framework, *(getattr(each, product)(*operands) for each in (backend, portable))):
             return f"its {name} differs from portable's on a tiny case"
     return None
+
+
+def reduction_fault(
+    framework: Framework, reduce_rows: Callable[..., Array], like: Array
+) -> str | None:
+    rng, ops = np.random.default_rng(0), framework.plan_ops(like)
+    starts = np.array([0, 3, 3, 4, 12], np.int64)
+    rows = RowMap(ops, ops.adopt(starts), ops.adopt(rng.integers(0, 9, 12)), 9)
+    feats = _small_integers(framework, rng, (9, 20), like)
+    for op in ("sum", "max"):
+        expected = reduce_rows_portable(framework, op, rows, feats)
+        if _differ(framework, reduce_rows(op, rows, feats), expected):
+            return f"its {op} of rows differs from portable's on a tiny case"
+    return None
+
+
+def _small_integers(
+    framework: Framework, rng: np.random.Generator, shape: tuple[int, ...], like: Array
+) -> Array:
+    """Their sums are exact in every precision, so equality is the test."""
+    values = rng.integers(-1, 2, math.prod(shape)).reshape(shape).astype(np.float32)
+    return framework.astype(framework.from_plan(values, like), like.dtype)
+
+
+def _differ(framework: Framework, *arrays: Array) -> bool:
+    return not np.array_equal(
+        *(HOST.adopt(framework.to_plan(framework.widened(each))) for each in arrays)
+    )

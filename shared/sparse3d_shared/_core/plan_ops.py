@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 # A NumPy array, or a framework's tensor where planning runs on the device.
 PlanArray = Any
+
+
+class Survey(NamedTuple):
+    """What one pass over (N, 4) coordinates tells. A device answers it all in one wait."""
+
+    lows: list[int]
+    highs: list[int]
+    is_ascending: bool | None  # Whether the rows strictly ascend; None if it did not look.
 
 
 @dataclass(frozen=True)
@@ -28,11 +36,18 @@ class PlanOps:
         """How many rows a planner should work on at once."""
         return 1 << 15
 
-    def fused(self, step: str, *operands: Any) -> PlanArray | None:
-        """The result of a whole planning step in one kernel, or None if there is no such kernel.
+    # A device may have a kernel for a whole planning step. These four give None where it has none.
 
-        The steps are a box's "keys", "coords" and "covering_keys", and a table's "transposed".
-        """
+    def fused_keys(self, box: Any, coords: PlanArray) -> PlanArray | None:
+        return None
+
+    def fused_coords(self, box: Any, keys: PlanArray) -> PlanArray | None:
+        return None
+
+    def fused_covering_keys(self, box: Any, coords: PlanArray, geometry: Any) -> PlanArray | None:
+        return None
+
+    def fused_transposed(self, entries: PlanArray, source_count: int) -> PlanArray | None:
         return None
 
     def adopt(self, array: PlanArray) -> PlanArray:
@@ -76,6 +91,9 @@ class PlanOps:
             extremes = wide.min(0).reshape(-1, width), wide.max(0).reshape(-1, width)
             rows = np.concatenate([*extremes, rows[whole:]])
         return rows.min(0).tolist(), rows.max(0).tolist()
+
+    def survey(self, coords: PlanArray) -> Survey:
+        return Survey(*self.column_bounds(coords), None)
 
     def sort(self, keys: PlanArray, limit: int) -> tuple[PlanArray, PlanArray]:
         """Stable sort of int64 keys in [0, limit): the sorted keys and the row of each."""

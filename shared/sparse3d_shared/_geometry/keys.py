@@ -39,7 +39,7 @@ class Box:
 
     def keys(self, ops: PlanOps, coords: PlanArray) -> PlanArray:
         """The keys of (N, 4) coordinates; meaningless for those outside the box."""
-        if (keys := ops.fused("keys", self, coords)) is not None:
+        if (keys := ops.fused_keys(self, coords)) is not None:
             return keys
         if len(coords) > ops.chunk_rows:  # Nine passes over each piece, while it is in cache.
             starts = range(0, len(coords), ops.chunk_rows)
@@ -53,7 +53,7 @@ class Box:
         return keys
 
     def coords(self, ops: PlanOps, keys: PlanArray) -> PlanArray:
-        if (coords := ops.fused("coords", self, keys)) is not None:
+        if (coords := ops.fused_coords(self, keys)) is not None:
             return coords
         coords = ops.full((len(keys), 4), 0, "int32")
         for column in (3, 2, 1):
@@ -78,9 +78,11 @@ class SiteIndex:
     order: PlanArray | None  # The int32 row of each key; None if the rows are sorted already.
 
     @classmethod
-    def build(cls, ops: PlanOps, coords: PlanArray, box: Box) -> "SiteIndex":
+    def build(
+        cls, ops: PlanOps, coords: PlanArray, box: Box, is_ascending: bool | None
+    ) -> "SiteIndex":
         keys = box.keys(ops, coords)
-        if bool((keys[1:] > keys[:-1]).all()):
+        if bool((keys[1:] > keys[:-1]).all()) if is_ascending is None else is_ascending:
             return cls(ops, coords, box, keys, None)
         keys, order = ops.sort(keys, box.volume)
         repeats = keys[1:] == keys[:-1]

@@ -42,7 +42,7 @@ class NeighbourTable:
 
     def _transpose(self) -> "NeighbourTable":
         ops = self.ops
-        if (entries := ops.fused("transposed", self.entries, self.source_count)) is not None:
+        if (entries := ops.fused_transposed(self.entries, self.source_count)) is not None:
             return NeighbourTable(ops, entries, self.target_count)
         # Absent entries index the spare last row, so no mask is needed and no device waits.
         entries = ops.full((self.source_count + 1, self.taps), -1, "int32")

@@ -42,14 +42,15 @@ class SiteRule(ABC):
     @abstractmethod
     def _candidates(self, axis: int, cells: PlanArray) -> _Candidates: ...
 
-    def coords(self, parent: SiteIndex, extent: Triple | None) -> PlanArray:
-        ops = parent.ops
-        box = self._output_box(parent, extent)
+    def output_index(self, parent: SiteIndex, extent: Triple | None) -> SiteIndex:
+        """The output sites, in a box that holds them but may have room to spare."""
+        ops, box = parent.ops, self._output_box(parent, extent)
         if box is None:
-            return ops.full((0, 4), 0, "int32")
+            box = Box.spanning(parent.box.sizes[0], [0] * 3, [-1] * 3)
+            return SiteIndex(ops, ops.full((0, 4), 0, "int32"), box, ops.arange(0), None)
         keys = self._keys(parent, box)
         check_row_count("The layer's output", len(keys))
-        return box.coords(ops, keys)
+        return SiteIndex(ops, box.coords(ops, keys), box, keys, None)
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
         ops = parent.ops
@@ -104,7 +105,7 @@ class Covering(SiteRule):
         return self.geometry.output_extent(parent_extent)
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
-        keys = parent.ops.fused("covering_keys", box, parent.coords, self.geometry)
+        keys = parent.ops.fused_covering_keys(box, parent.coords, self.geometry)
         return super()._keys(parent, box) if keys is None else keys
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.cache import Cache
 from .._core.checks import Triple, check_batch_size
-from .._core.plan_ops import PlanArray, PlanOps
+from .._core.plan_ops import PlanArray, PlanOps, Survey
 from .kernel_geometry import KernelGeometry
 from .keys import Box, SiteIndex
 from .neighbours import NeighbourMap, NeighbourTable, Search
@@ -54,6 +54,7 @@ class SiteSet:
         self.user_entries: dict[Hashable, dict[Any, Any]] = {}  # By scale.
         self._batch_size = batch_size
         self._min_batch_size = min_batch_size
+        self._is_valid = False  # Known to fit the batch size and the extent.
         self._children: weakref.WeakValueDictionary[Hashable, SiteSet]
         self._children = weakref.WeakValueDictionary()
 
@@ -68,9 +69,9 @@ class SiteSet:
 
     def bounds(self) -> tuple[list[int], list[int]]:
         """Each column's least and greatest value, once they are found valid."""
-        if len(self) == 0:
-            return [0] * 4, [-1] * 4
-        lows, highs = self.cache.get_or_build("bounds", lambda: self.ops.column_bounds(self.coords))
+        lows, highs, _ = self._survey()
+        if self._is_valid or len(self) == 0:
+            return lows, highs
         check_batch_indices(lows[0], highs[0], self._batch_size)
         if self.extent is not None:
             for column, size in enumerate(self.extent, start=1):
@@ -81,7 +82,13 @@ class SiteSet:
                         f"coords row {row}, {tuple(self.coords[row].tolist())}, lies outside the "
                         f"declared spatial_shape {self.extent}. Declare a larger one, or none."
                     )
+        self._is_valid = True
         return lows, highs
+
+    def _survey(self) -> Survey:
+        if len(self) == 0:
+            return Survey([0] * 4, [-1] * 4, True)
+        return self.cache.get_or_build("survey", lambda: self.ops.survey(self.coords))
 
     @property
     def spatial_shape(self) -> Triple:
@@ -90,17 +97,19 @@ class SiteSet:
 
     @property
     def index(self) -> SiteIndex:
-        lows, highs = self.bounds()
+        if not self._is_valid:
+            self.bounds()
+        return self.cache.get_or_build("index", self._build_index)
 
-        def build() -> SiteIndex:
-            box = Box.spanning(self.batch_size, lows[1:], highs[1:])
-            return SiteIndex.build(self.ops, self.coords, box)
-
-        return self.cache.get_or_build("index", build)
+    def _build_index(self) -> SiteIndex:
+        lows, highs, is_ascending = self._survey()
+        box = Box.spanning(self.batch_size, lows[1:], highs[1:])
+        return SiteIndex.build(self.ops, self.coords, box, is_ascending)
 
     @property
     def samples(self) -> Samples:
-        self.bounds()
+        if not self._is_valid:
+            self.bounds()
         return self.cache.get_or_build(
             "samples",
             lambda: Samples.from_batch_column(self.ops, self.coords[:, 0], self.batch_size),
@@ -117,13 +126,12 @@ class SiteSet:
         child = self._children.get(rule)
         if child is None:
             extent = None if self.extent is None else rule.extent(self.extent)
-            coords = self.cache.get_or_build(
-                ("child coords", rule, self.extent), lambda: rule.coords(self.index, extent)
-            )
+            # Its index and maps outlive it, for the next pass over these sites.
+            cache = self.cache.get_or_build(("child cache", rule, self.extent), Cache)
+            index = cache.get_or_build("index", lambda: rule.output_index(self.index, extent))
             link = Link(self, rule, indice_key)
-            child = SiteSet(self.ops, coords, self.batch_size, extent, link)
-            # Its maps outlive it, for the next pass over these sites.
-            child.cache = self.cache.get_or_build(("child cache", rule, self.extent), Cache)
+            child = SiteSet(self.ops, index.coords, self.batch_size, extent, link)
+            child.cache, child._is_valid = cache, True
             self._children[rule] = child
         if child.link is not None and child.link.indice_key != indice_key:
             return child.variant(child.extent, Link(self, rule, indice_key))
@@ -164,6 +172,7 @@ class SiteSet:
         """The same sites and caches under another extent or link."""
         variant = copy.copy(self)
         variant.extent, variant.link = extent, link
+        variant._is_valid = self._is_valid and extent == self.extent
         variant._children = weakref.WeakValueDictionary()
         return variant
 

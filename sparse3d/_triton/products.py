@@ -9,13 +9,13 @@ from sparse3d_shared._geometry.neighbours import NeighbourTable
 from . import matrix_kernels, narrow_kernels
 from .cards import Card, card_of
 from .launch import ceil_div, launch
+from .pieces import add_partials, cut_into
 from .schedules import entries_of, pairs_of, tiles_of
 from .tiles import Tile, choose_tile
 
 # A split must sum this much to repay writing and adding its float32 copy of the result.
-_STEPS_PER_SPLIT, _TARGETS_PER_SPLIT = 32, 512
-_PARTIAL_BYTES = 64 << 20
-_SMALL_PARTIAL_BYTES = 8 << 20
+_STEPS_PER_SPLIT = 32
+_NARROW_CROWD = 16
 
 
 def gather_multiply(
@@ -51,8 +51,8 @@ def gather_multiply(
     tile = choose_tile(card, "gather", precision, ins, outs)
     programs = ceil_div(count, tile.rows) * groups * ceil_div(outs, tile.columns)
     most = taps * ceil_div(ins, tile.depth) // _STEPS_PER_SPLIT
-    splits = _splits(card.processors // programs, most, out)
-    partials = _partials(splits, out)
+    splits = max(1, min(tile.crowd * card.processors // programs, most))
+    partials = out.new_empty((splits, *out.shape) if splits > 1 else (0,), dtype=torch.float32)
     launch(
         matrix_kernels.gather_multiply,
         programs * splits,
@@ -76,32 +76,29 @@ def weight_gradient(
     card, pairs = card_of(out.device), pairs_of(table, out.device)
     feats = [target_feats.contiguous(), source_feats.contiguous()]
     channels = {"GROUPS": groups, "IN": ins, "OUT": outs}
-    # The copies of the result may take about as much memory as one array of features.
-    room = max(target_feats.nbytes, _SMALL_PARTIAL_BYTES) // (4 * out.numel())
-    most = min(table.target_count // _TARGETS_PER_SPLIT, room)
     if _is_narrow(groups, ins, outs):
         rows, columns = _narrow_block(groups * outs)
-        programs = taps * ins * ceil_div(groups * outs, columns)
-        splits = _splits(ceil_div(16 * card.processors, programs), most, out)
-        partials = out.new_empty((splits, *out.shape), dtype=torch.float32)
-        arguments = *feats, partials, *pairs, taps, splits
-        kernel = narrow_kernels.weight_gradient
-        launch(kernel, programs * splits, *arguments, **channels, ROWS=rows, COLUMNS=columns)
-        return out.copy_(partials.sum(0))
-
-    precision = _precision(card, out.dtype)
-    if precision == "tf32":
-        feats = [_rounded_to_tf32(each) for each in feats]
-    tile = choose_tile(card, "weight", precision, ins, outs)
-    programs = taps * groups * ceil_div(outs, tile.rows) * ceil_div(ins, tile.columns)
-    # Taps differ severalfold in their pairs. Only several rounds of programs even that out.
-    rounds = 4 if tile.rows * tile.columns > 128 * 128 else 8 if tile.rows > 64 else 16
-    splits = _splits(ceil_div(rounds * card.processors, programs), most, out)
-    partials = _partials(splits, out)
-    arguments = *feats, out, partials, *pairs, taps, splits
-    kernel = matrix_kernels.weight_gradient
-    launch(kernel, programs * splits, *arguments, **channels, **_constants(tile, precision))
-    return out if splits == 1 else out.copy_(partials.sum(0))
+        kernel, constants = narrow_kernels.weight_gradient, {"ROWS": rows, "COLUMNS": columns}
+        blocks, crowd = ins * ceil_div(groups * outs, columns), _NARROW_CROWD
+    else:
+        precision = _precision(card, out.dtype)
+        if precision == "tf32":
+            feats = [_rounded_to_tf32(each) for each in feats]
+        tile = choose_tile(card, "weight", precision, ins, outs)
+        kernel, constants = matrix_kernels.weight_gradient, _constants(tile, precision)
+        blocks, crowd = groups * ceil_div(outs, tile.rows) * ceil_div(ins, tile.columns), tile.crowd
+    cut = cut_into(pairs.runs, crowd * card.processors // blocks)
+    partials = out.new_empty((cut.partials, groups * outs, ins), dtype=torch.float32)
+    launch(
+        kernel,
+        cut.turns * taps * blocks,
+        *(*feats, out, partials, pairs.targets, pairs.sources, pairs.starts, pairs.pitch),
+        *(taps, cut.runs, cut.turns),
+        **channels,
+        **constants,
+    )
+    add_partials(partials, out, pairs, cut)
+    return out
 
 
 def _is_narrow(groups: int, ins: int, outs: int) -> bool:
@@ -127,14 +124,6 @@ def _rounded_to_tf32(values: torch.Tensor) -> torch.Tensor:
     out, count = values.new_empty(values.shape), values.numel()
     launch(matrix_kernels.round_to_tf32, ceil_div(count, 1024), values, out, count, BLOCK=1024)
     return out
-
-
-def _splits(wanted: int, most: int, out: torch.Tensor) -> int:
-    return max(1, min(wanted, most, _PARTIAL_BYTES // (4 * out.numel())))
-
-
-def _partials(splits: int, out: torch.Tensor) -> torch.Tensor:
-    return out.new_empty((splits, *out.shape) if splits > 1 else (0,), dtype=torch.float32)
 
 
 def _constants(tile: Tile, precision: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .launch import kernel
-from .schedules import share_of_pairs
+from .pieces import piece_at
 
 
 @triton.jit
@@ -61,13 +61,15 @@ def gather_multiply(
 def weight_gradient(
     target_feats: tl.tensor,
     source_feats: tl.tensor,
+    out: tl.tensor,
     partials: tl.tensor,
     pair_targets: tl.tensor,
     pair_sources: tl.tensor,
     starts: tl.tensor,
     pitch: tl.int32,
     taps: tl.int32,
-    splits: tl.int32,
+    piece_runs: tl.int32,
+    turns: tl.int32,
     GROUPS: tl.constexpr,
     IN: tl.constexpr,
     OUT: tl.constexpr,
@@ -79,10 +81,12 @@ def weight_gradient(
     program = tl.program_id(0)
     columns = program % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
     member = program // ACROSS % IN
-    tap, split = program // (ACROSS * IN) % taps, program // (ACROSS * IN) // taps
+    tap, turn = program // (ACROSS * IN) % taps, program // (ACROSS * IN) // taps
     has_column, read = columns < WIDTH, _read_by(columns, member, IN, OUT)
 
-    first, count = share_of_pairs(starts, pitch, tap, split, splits)
+    exists, first, count, partial = piece_at(starts, pitch, piece_runs, tap, turn, turns)
+    if not exists:
+        return
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, count, ROWS):
         pair = done + tl.arange(0, ROWS)
@@ -94,5 +98,9 @@ def weight_gradient(
             source_feats + sources[:, None] * (GROUPS * IN) + read[None, :], inside, 0.0
         )
         sums += left.to(tl.float32) * right.to(tl.float32)
-    cells = ((split.to(tl.int64) * WIDTH + columns) * taps + tap) * IN + member
-    tl.store(partials + cells, tl.sum(sums, 0), has_column)
+    total = tl.sum(sums, 0)
+    if partial < 0:
+        cells = (columns.to(tl.int64) * taps + tap) * IN + member
+        tl.store(out + cells, total.to(out.dtype.element_ty), has_column)
+    else:
+        tl.store(partials + (partial * WIDTH + columns) * IN + member, total, has_column)

@@ -1,5 +1,6 @@
 """A neighbour table rearranged for the products: tiles of like rows, and pairs by tap."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class Pairs(NamedTuple):
     sources: torch.Tensor
     starts: torch.Tensor  # Tap k has pairs `starts[k * pitch]` up to `starts[(k + 1) * pitch]`.
     pitch: int
+    runs: tuple[int, ...]  # Each tap's pairs, in runs of PAIR_RUN.
 
 
 def entries_of(table: NeighbourTable, device: torch.device) -> torch.Tensor:
@@ -74,21 +76,11 @@ def _pairs(entries: torch.Tensor) -> Pairs:
     by_tap[:, -1] = -by_tap.sum(1) % PAIR_RUN.value
     starts = starts.cumsum(0)
     # The one wait for the device. Room for every entry would take two to seven times the memory.
-    targets, sources = entries.new_full((2, int(starts[-1])), -1)
+    bounds = starts[:: blocks + 1].tolist()
+    targets, sources = entries.new_full((2, bounds[-1]), -1)
     launch(_list_pairs, blocks, entries, starts, targets, sources, count, taps, ROWS=_SCAN_ROWS)
-    return Pairs(targets, sources, starts, blocks + 1)
-
-
-@triton.jit
-def share_of_pairs(
-    starts: tl.tensor, pitch: tl.tensor, tap: tl.tensor, split: tl.tensor, splits: tl.tensor
-) -> tl.tensor:
-    """The first of one split's pairs of a tap, and their number."""
-    first = tl.load(starts + tap.to(tl.int64) * pitch) // PAIR_RUN
-    runs = tl.load(starts + (tap + 1).to(tl.int64) * pitch) // PAIR_RUN - first
-    skipped = runs * split // splits
-    count = (runs * (split + 1) // splits - skipped).to(tl.int32)
-    return (first + skipped) * PAIR_RUN, count * PAIR_RUN
+    runs = tuple((end - start) // PAIR_RUN.value for start, end in itertools.pairwise(bounds))
+    return Pairs(targets, sources, starts, blocks + 1, runs)
 
 
 @triton.jit

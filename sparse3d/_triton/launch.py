@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse3d_shared._backends.choice import BackendFaulty
+from sparse3d_shared._backends.choice import BackendFaulty, is_out_of_memory
 
 _faults: dict[Hashable, str] = {}
 
@@ -34,9 +34,9 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
             with torch.cuda.device_of(first):
                 kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
             return
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # Compilers and drivers fail in every way.
+            if is_out_of_memory(error):
+                raise
             _faults[variant] = f"{kernel.fn.__name__} failed ({type(error).__name__}: {error})"
     raise BackendFaulty(_faults[variant])
 

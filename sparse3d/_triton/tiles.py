@@ -17,6 +17,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    crowd: int  # A sum is split until there are up to this many programs for each processor.
 
 
 @functools.cache

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
+from sparse3d_shared._core.plan_ops import Survey
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.keys import Box, SiteIndex
 
-from ..._arrays.plan_ops import DevicePlanOps
 from .launch import ceil_div, kernel, launch
 
 _BLOCK = 256
@@ -20,6 +20,15 @@ _BLOCK = 256
 _CELLS_PER_CANDIDATE = 16
 _MOST_CELLS = 1 << 30
 _CANDIDATES_PER_SORT = 1 << 26
+_SURVEY_PROGRAMS, _SURVEY_ROWS = 128, 2048
+
+
+def survey(coords: torch.Tensor) -> Survey:
+    count = len(coords)
+    found = coords.new_empty((min(_SURVEY_PROGRAMS, ceil_div(count, _SURVEY_ROWS)), 3, 4))
+    launch(_survey, len(found), coords.contiguous(), found, count, ROWS=_SURVEY_ROWS, num_warps=8)
+    inverted_lows, highs, disorder = found.cpu().numpy().max(0)
+    return Survey((~inverted_lows).tolist(), highs.tolist(), not disorder[0])
 
 
 def keys(box: Box, coords: torch.Tensor) -> torch.Tensor:
@@ -38,16 +47,21 @@ def coords(box: Box, keys: torch.Tensor) -> torch.Tensor:
 
 def covering_keys(box: Box, coords: torch.Tensor, geometry: KernelGeometry) -> torch.Tensor:
     """The ascending keys of the cells of `box` whose window holds one of `coords`."""
-    axes = [_solved_axis(kernel, stride, step) for kernel, stride, _, step in geometry.axes()]
-    per_row = math.prod(axis[-1] for axis in axes)
-    origins = [low * s - p for low, (_, s, p, _) in zip(box.lows[1:], geometry.axes(), strict=True)]
+    axes = geometry.axes()
+    per_row = math.prod(ceil_div(k, s) if d == 1 else k for k, s, _, d in axes)
+    origins = [low * s - p for low, (_, s, p, _) in zip(box.lows[1:], axes, strict=True)]
     marking = box.volume <= min(_CELLS_PER_CANDIDATE * per_row * len(coords), _MOST_CELLS)
 
     def propose(rows: torch.Tensor, marks: torch.Tensor, listed: torch.Tensor) -> None:
         count = len(rows) * per_row
-        arguments = rows, marks, listed, int(marking), count, *origins, *box.sizes[1:]
-        programs = ceil_div(count, _BLOCK)
-        launch(_propose, programs, *arguments, X=axes[0], Y=axes[1], Z=axes[2], BLOCK=_BLOCK)
+        launch(
+            _propose,
+            ceil_div(count + 1, _BLOCK),
+            *(rows, marks, listed, int(marking), count, *origins, *box.sizes[1:], box.volume),
+            *(*geometry.kernel, *geometry.stride, *geometry.dilation),
+            PER_ROW=per_row,
+            BLOCK=_BLOCK,
+        )
 
     coords, found = coords.contiguous(), coords.new_empty(0, dtype=torch.int64)
     if marking:
@@ -55,10 +69,11 @@ def covering_keys(box: Box, coords: torch.Tensor, geometry: KernelGeometry) -> t
         propose(coords, marks, found)
         return marks.nonzero()[:, 0]
     for rows in coords.split(max(1, _CANDIDATES_PER_SORT // per_row)):
-        listed = found.new_empty(len(rows) * per_row)
+        listed = found.new_empty(len(rows) * per_row + 1)
         propose(rows, coords.new_empty(0, dtype=torch.int8), listed)
         listed = torch.cat([found, listed]) if len(found) else listed
-        found = DevicePlanOps(coords.device).distinct_keys(listed)
+        # Narrow keys sort twice as fast. The last key is the one that stands for none.
+        found = torch.unique(listed.int() if box.volume < 2**31 else listed)[:-1].long()
     return found
 
 
@@ -112,14 +127,6 @@ def _frame(box: Box) -> tuple[int, ...]:
     return *box.lows[1:], *box.sizes[1:]
 
 
-def _solved_axis(size: int, stride: int, dilation: int) -> tuple[int, ...]:
-    """Constants for solving `output * stride + tap * dilation = cell`; last, its most solutions."""
-    common = math.gcd(stride, dilation)
-    period = stride // common
-    inverse = pow(dilation // common, -1, period)
-    return size, stride, dilation, common, period, inverse, ceil_div(size, period)
-
-
 @triton.jit
 def _items(BLOCK: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -128,6 +135,28 @@ def _items(BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _column(coords: tl.tensor, rows: tl.tensor, column: tl.constexpr, live: tl.tensor) -> tl.tensor:
     return tl.load(coords + rows * 4 + column, live, 0).to(tl.int64)
+
+
+@kernel
+def _survey(coords: tl.tensor, found: tl.tensor, count: tl.int64, ROWS: tl.constexpr) -> None:
+    """A program's inverted lows, its highs, and whether a row fails to exceed the one before."""
+    column = tl.arange(0, 4)
+    inverted_lows = tl.full((4,), -(2**31), tl.int32)
+    highs, disorder = inverted_lows, 0
+    for block in range(tl.program_id(0), tl.cdiv(count, ROWS).to(tl.int32), tl.num_programs(0)):
+        rows = tl.minimum(tl.arange(0, ROWS).to(tl.int64) + block * ROWS, count - 1)
+        sites = tl.load(coords + rows[:, None] * 4 + column[None, :])
+        before = tl.load(coords + tl.maximum(rows - 1, 0)[:, None] * 4 + column[None, :])
+        # Each column outweighs all later ones, so the first that differs gives the sign.
+        signs = (sites > before).to(tl.int32) - (sites < before).to(tl.int32)
+        falls = (tl.sum(signs << (3 - column)[None, :], 1) <= 0) & (rows > 0)
+        disorder |= tl.max(falls.to(tl.int32), 0)
+        inverted_lows = tl.maximum(inverted_lows, tl.min(sites, 0) ^ -1)
+        highs = tl.maximum(highs, tl.max(sites, 0))
+    found += tl.program_id(0) * 12 + column
+    tl.store(found, inverted_lows)
+    tl.store(found + 4, highs)
+    tl.store(found + 8, disorder)
 
 
 @kernel
@@ -185,13 +214,25 @@ def _transpose(
 
 
 @triton.jit
-def _output(cell: tl.tensor, choice: tl.tensor, size: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """One of the outputs along an axis that read `cell`, or -1. Both count from the box's edge."""
-    tap = cell // AXIS[3] % AXIS[4] * AXIS[5] % AXIS[4] + choice * AXIS[4]
-    rest = cell - tap * AXIS[2]
-    output = rest // AXIS[1]
-    exists = (cell >= 0) & (rest >= 0) & (output * AXIS[1] == rest) & (tap < AXIS[0])
-    return tl.where(exists & (output < size), output, -1)
+def _output(
+    cell: tl.tensor,
+    choices: tl.tensor,
+    size: tl.tensor,
+    TAPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DILATION: tl.constexpr,
+) -> tl.tensor:
+    """One of the outputs along an axis that read `cell`, or -1. Both count from the box's edge.
+
+    The lowest digit of `choices` says which, and the other digits are returned too.
+    """
+    # Without dilation, only taps a whole number of strides apart can read one cell.
+    COUNT: tl.constexpr = (TAPS + STRIDE - 1) // STRIDE if DILATION == 1 else TAPS
+    tap = cell % STRIDE + choices % COUNT * STRIDE if DILATION == 1 else choices % COUNT
+    rest = cell - tap * DILATION
+    output = rest // STRIDE
+    exists = (cell >= 0) & (rest >= 0) & (output * STRIDE == rest) & (tap < TAPS)
+    return tl.where(exists & (output < size), output, -1), choices // COUNT
 
 
 @kernel
@@ -207,23 +248,34 @@ def _propose(
     size_x: tl.int64,
     size_y: tl.int64,
     size_z: tl.int64,
-    X: tl.constexpr,
-    Y: tl.constexpr,
-    Z: tl.constexpr,
+    volume: tl.int64,
+    TAPS_X: tl.constexpr,
+    TAPS_Y: tl.constexpr,
+    TAPS_Z: tl.constexpr,
+    STRIDE_X: tl.constexpr,
+    STRIDE_Y: tl.constexpr,
+    STRIDE_Z: tl.constexpr,
+    DILATION_X: tl.constexpr,
+    DILATION_Y: tl.constexpr,
+    DILATION_Z: tl.constexpr,
+    PER_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Marks each candidate's key, or lists it: `volume` for none, and once more at the end."""
     items = _items(BLOCK)
-    live = items < count
-    rows = items // (X[6] * Y[6] * Z[6])
-    x = _output(_column(coords, rows, 1, live) - origin_x, items // (Y[6] * Z[6]) % X[6], size_x, X)
-    y = _output(_column(coords, rows, 2, live) - origin_y, items // Z[6] % Y[6], size_y, Y)
-    z = _output(_column(coords, rows, 3, live) - origin_z, items % Z[6], size_z, Z)
+    live, rows = items < count, items // PER_ROW
+    x = _column(coords, rows, 1, live) - origin_x
+    y = _column(coords, rows, 2, live) - origin_y
+    z = _column(coords, rows, 3, live) - origin_z
+    z, choices = _output(z, items % PER_ROW, size_z, TAPS_Z, STRIDE_Z, DILATION_Z)
+    y, choices = _output(y, choices, size_y, TAPS_Y, STRIDE_Y, DILATION_Y)
+    x, choices = _output(x, choices, size_x, TAPS_X, STRIDE_X, DILATION_X)
     key = ((_column(coords, rows, 0, live) * size_x + x) * size_y + y) * size_z + z
     exists = live & (x >= 0) & (y >= 0) & (z >= 0)
     if marking != 0:
         tl.store(marks + key, 1, exists)  # Writers that race all write the same.
     else:
-        tl.store(listed + items, tl.where(exists, key, -1), live)
+        tl.store(listed + items, tl.where(exists, key, volume), items <= count)
 
 
 @kernel

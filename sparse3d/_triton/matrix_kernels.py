@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .launch import kernel
-from .schedules import share_of_pairs
+from .pieces import piece_at
 
 
 @triton.jit
@@ -119,7 +119,8 @@ def weight_gradient(
     starts: tl.tensor,
     pitch: tl.int32,
     taps: tl.int32,
-    splits: tl.int32,
+    piece_runs: tl.int32,
+    turns: tl.int32,
     GROUPS: tl.constexpr,
     IN: tl.constexpr,
     OUT: tl.constexpr,
@@ -131,17 +132,18 @@ def weight_gradient(
     """A program sums ROWS x COLUMNS of one tap's (OUT, IN) matrix, DEPTH pairs at a time."""
     ACROSS: tl.constexpr = (IN + COLUMNS - 1) // COLUMNS
     DOWN: tl.constexpr = (OUT + ROWS - 1) // ROWS
-    # The split changes slowest: one split of every tap covers about the same rows, kept in cache.
     program = tl.program_id(0)
     columns = program % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
     rows = program // ACROSS % DOWN * ROWS + tl.arange(0, ROWS)
     group = program // (ACROSS * DOWN) % GROUPS
     tap = program // (ACROSS * DOWN * GROUPS) % taps
-    split = program // (ACROSS * DOWN * GROUPS) // taps
+    turn = program // (ACROSS * DOWN * GROUPS) // taps
     has_row, has_column = _within(rows, OUT, ROWS), _within(columns, IN, COLUMNS)
     rows += group * OUT
 
-    first, count = share_of_pairs(starts, pitch, tap, split, splits)
+    exists, first, count, partial = piece_at(starts, pitch, piece_runs, tap, turn, turns)
+    if not exists:
+        return
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, count, DEPTH):
         pair = done + tl.arange(0, DEPTH)
@@ -154,11 +156,12 @@ def weight_gradient(
         right = tl.load(rights, (sources >= 0)[:, None] & has_column[None, :], 0.0)
         sums = _accumulate(sums, left, right, PRECISION)
 
-    lines = (split.to(tl.int64) * (GROUPS * OUT) + rows) * taps + tap
-    cells, inside = lines[:, None] * IN + columns[None, :], has_row[:, None] & has_column[None, :]
-    if splits == 1:
+    inside = has_row[:, None] & has_column[None, :]
+    if partial < 0:
+        cells = (rows.to(tl.int64) * taps + tap)[:, None] * IN + columns[None, :]
         tl.store(out + cells, sums.to(out.dtype.element_ty), inside)
     else:
+        cells = (partial * (GROUPS * OUT) + rows)[:, None] * IN + columns[None, :]
         tl.store(partials + cells, sums, inside)
 
 
