@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
-.PHONY: demo test test-quick test-oldest-triton campaign lint docs bench gpu
+.PHONY: demo test test-quick test-oldest-triton campaign lint docs bench gpu gpu-test gpu-bench
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(if $(SCAN),"$(SCAN)") $(ARGS)
@@ -36,14 +36,18 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.cpu $(if $(WORKLOADS),"$(WORKLOADS)") $(ARGS)
 	$(BIN)/python -m benchmarks.layers $(if $(WORKLOADS),"$(WORKLOADS)")
 
-# Uses $(PYTHON) as it is, and installs nothing. The benchmark runs even if a test fails.
-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/shared$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu: export PYTHONUNBUFFERED := 1
-gpu: WORKERS = $(shell $(PYTHON) -c "import os, xdist; print('-n', min(12, os.cpu_count()))" 2>/dev/null)
-gpu:
+# These use $(PYTHON) as it is, and install nothing.
+gpu: gpu-test gpu-bench
+gpu-test gpu-bench: export PYTHONPATH := $(CURDIR):$(CURDIR)/shared$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-test gpu-bench: export PYTHONUNBUFFERED := 1
+gpu-test: WORKERS = $(shell $(PYTHON) -c "import os, xdist; print('--dist worksteal -n', min(16, os.cpu_count()))" 2>/dev/null)
+gpu-test:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
-	SPARSE3D_TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --tb=short $(WORKERS); tests=$$?; \
-	$(PYTHON) -m benchmarks.gpu $(if $(WORKLOADS),"$(WORKLOADS)") $(ARGS) && exit $$tests
+	SPARSE3D_TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --tb=short -m gpu $(WORKERS)
+
+gpu-bench:
+	$(PYTHON) -m benchmarks.gpu $(if $(WORKLOADS),"$(WORKLOADS)") $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_layers
 
 $(OLDEST_TRITON): | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0

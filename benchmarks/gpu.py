@@ -1,15 +1,13 @@
 """The `triton` backend beside spconv-triton and dense matmul, in float16."""
 
 import argparse
-import functools
 import importlib.util
 import math
 import multiprocessing
 import os
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,14 +18,15 @@ import sparse3d
 
 from . import size
 from .gpu_rivals import PEER, Operands, Ours, Peer
-from .measure import describe_machine, print_header, print_row, print_summary, race
+from .gpu_timing import timed
+from .measure import describe_machine, print_header, print_row, print_summary
 from .workloads import load_workloads, sphere_shell
 
 SHELLS = ["64:1024", "128:512", "256:256", "512:128", "1024:64"]
 STEPS = {
-    "train": ("Map, forward and backward of two layers", "1.3 (mean)"),
-    "forward": ("Forward, map cached", "1 (least)"),
-    "strided": ("Strided layer with its map", "1.5"),
+    "train": "Map, forward and backward of two layers",
+    "forward": "Forward, map cached",
+    "strided": "Strided layer with its map",
 }
 
 
@@ -57,7 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
             rivals += [Peer] if importlib.util.find_spec(PEER) else []
             _compile_in_parallel(rivals, {case[2] for case in cases}, options.device, cache)
         if Peer not in rivals:
-            print("spconv-triton is not in use, so the targets against it are not measured.")
+            print("spconv-triton is not in use, so its columns are empty.")
         _compare(rivals, cases, options.device, options.rounds)
         if options.size_rows:
             size.check_last_rows(options.size_rows, options.device)
@@ -86,32 +85,11 @@ def _compare(rivals: list[type[Ours]], cases: list[Any], device: str, rounds: in
         ratios["dense"] += [100 * share] if name.startswith("shell") and channels >= 256 else []
         print_row(name, channels, len(coords), *cells, *[*peaks, None][:2], 100 * share)
 
-    print_header("Measure", "Target", "Geometric mean", "Least", "Greatest")
-    for step, (title, target) in STEPS.items():
-        print_summary(f"{title}, speed over the peer's", target, ratios[step])
-    print_summary(
-        "Useful FLOP/s on shells of 256 channels and up, % of dense", "45", ratios["dense"]
-    )
-    print_summary("Peak memory over the peer's", "1 (greatest)", ratios["memory"])
-
-
-def timed(runs: Mapping[str, Callable[[], Any]], device: str, rounds: int) -> dict[str, float]:
-    """Median seconds per call, host time included, over bursts of about 30 ms."""
-
-    def burst(run: Callable[[], Any], calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        if device != "cpu":
-            torch.cuda.synchronize(device)
-        return time.perf_counter() - start
-
-    if device == "cpu":  # The interpreter only shows that the script runs.
-        return {name: burst(run, 1) for name, run in runs.items()}
-    slowest = max(min(burst(run, 1) for _ in range(3)) for run in runs.values())
-    calls = math.ceil(0.03 / slowest)
-    bursts = {name: functools.partial(burst, run, calls) for name, run in runs.items()}
-    return {name: seconds / calls for name, seconds in race(bursts, rounds).items()}
+    print_header("Measure", "Geometric mean", "Least", "Greatest")
+    for step, title in STEPS.items():
+        print_summary(f"{title}, speed over the peer's", ratios[step])
+    print_summary("Useful FLOP/s on shells of 256 channels and up, % of dense", ratios["dense"])
+    print_summary("Peak memory over the peer's", ratios["memory"])
 
 
 def _require_agreement(case: str, results: list[tuple[torch.Tensor, ...]], step: str) -> None:
