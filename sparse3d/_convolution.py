@@ -1,15 +1,13 @@
 """Submanifold, strided, inverse and transposed convolution."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import nn
 
-from sparse3d_shared._core.checks import Size, checked_triple
+from sparse3d_shared._core.checks import Size
 from sparse3d_shared._core.tracing import untraced
-from sparse3d_shared._geometry.kernel_geometry import UNIT
-from sparse3d_shared._geometry.neighbours import Search
 from sparse3d_shared._layers.convolution import (
     ConvBase,
     ConvSettings,
@@ -18,11 +16,10 @@ from sparse3d_shared._layers.convolution import (
     initial_bound,
 )
 from sparse3d_shared._ops.convolution import (
-    ConvPlan,
+    Convolution,
+    describe,
     grouped_weight,
     plan_convolution,
-    plan_inverse,
-    plan_transposed,
 )
 
 from ._autograd.products import gather_multiply, is_autocasting
@@ -45,14 +42,8 @@ def sparse_conv3d(
     onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
     """`SparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
-    if _fits_in_graph(stride, site_rule) and padding is None and onto is None:
-        return _convolve_in_graph(x, weight, bias, groups, False, dilation)
-
-    def plan(search: Search) -> ConvPlan:
-        settings = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_convolution(x, *settings, search, site_rule, onto)
-
-    return _convolve(x, weight, bias, groups, False, plan)
+    conv = describe("forward", stride, dilation, padding, site_rule, groups)
+    return convolve(x, weight, bias, conv, indice_key, onto)
 
 
 def sparse_inverse_conv3d(
@@ -67,13 +58,8 @@ def sparse_inverse_conv3d(
     site_rule: str = "covering",
 ) -> SparseTensor:
     """`SparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    if _fits_in_graph(stride, site_rule) and indice_key is None:
-        return _convolve_in_graph(x, weight, bias, groups, True, dilation)
-
-    def plan(search: Search) -> ConvPlan:
-        return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search, site_rule)
-
-    return _convolve(x, weight, bias, groups, True, plan)
+    conv = describe("inverse", stride, dilation, None, site_rule, groups)
+    return convolve(x, weight, bias, conv, indice_key)
 
 
 def sparse_conv_transpose3d(
@@ -89,12 +75,8 @@ def sparse_conv_transpose3d(
     onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
     """`SparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-
-    def plan(search: Search) -> ConvPlan:
-        settings = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_transposed(x, *settings, search, onto)
-
-    return _convolve(x, weight, bias, groups, True, plan)
+    conv = describe("transposed", stride, dilation, padding, groups=groups)
+    return convolve(x, weight, bias, conv, indice_key, onto)
 
 
 def backend_name(x: SparseTensor) -> str:
@@ -103,51 +85,51 @@ def backend_name(x: SparseTensor) -> str:
     return backend_for(x.feats).name
 
 
+def convolve(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    conv: Convolution,
+    indice_key: Hashable = None,
+    onto: SparseTensor | torch.Tensor | None = None,
+) -> SparseTensor:
+    if not (torch.compiler.is_compiling() and _fits_in_graph(conv, indice_key, onto)):
+        return _convolve_eagerly(x, weight, bias, conv, indice_key, onto)
+    operands = _operands(x, weight, bias, conv)
+    where = x._coordinates.traced_coords, list(weight.shape[1:4]), list(conv.dilation)
+    return x._with_feats(submanifold_product(*operands, *where, conv.kind == "inverse"))
+
+
+def _fits_in_graph(conv: Convolution, indice_key: Hashable, onto: Any) -> bool:
+    may_undo = conv.kind == "inverse" and indice_key is not None
+    return conv.keeps_sites and conv.site_rule == "covering" and onto is None and not may_undo
+
+
 @untraced
-def _convolve(
+def _convolve_eagerly(
     x: SparseTensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    groups: int,
-    inverse: bool,
-    make_plan: Callable[[Search], ConvPlan],
+    conv: Convolution,
+    indice_key: Hashable,
+    onto: SparseTensor | torch.Tensor | None,
 ) -> SparseTensor:
-    feats, weight, bias = _operands(x, weight, bias, groups, inverse)
+    feats, grouped, bias = _operands(x, weight, bias, conv)
     backend = backend_for(feats)
-    plan = make_plan(backend.search)
-    return plan.output(x, gather_multiply(feats, weight, bias, plan.neighbours, backend))
-
-
-def _fits_in_graph(stride: Size, site_rule: str) -> bool:
-    is_tracing = torch.compiler.is_compiling()
-    return is_tracing and site_rule == "covering" and checked_triple("stride", stride) == UNIT
-
-
-def _convolve_in_graph(
-    x: SparseTensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    groups: int,
-    inverse: bool,
-    dilation: Size,
-) -> SparseTensor:
-    operands = _operands(x, weight, bias, groups, inverse)
-    geometry = list(weight.shape[1:4]), list(checked_triple("dilation", dilation))
-    return x._with_feats(
-        submanifold_product(*operands, x._coordinates.traced_coords, *geometry, inverse)
-    )
+    plan = plan_convolution(x, conv, weight.shape[1:4], backend.search, indice_key, onto)
+    return plan.output(x, gather_multiply(feats, grouped, bias, plan.neighbours, backend))
 
 
 def _operands(
-    x: SparseTensor, weight: torch.Tensor, bias: torch.Tensor | None, groups: int, inverse: bool
+    x: SparseTensor, weight: torch.Tensor, bias: torch.Tensor | None, conv: Convolution
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The checked features, grouped weight and bias, in the dtype that autocast asks for."""
     SparseTensor._check_instance("x", x)
-    feats = x.feats
+    feats = x._feats
     if is_autocasting(feats.device):
         dtype = torch.get_autocast_dtype(feats.device.type)
         feats, weight, bias = (_autocast(operand, dtype) for operand in (feats, weight, bias))
-    return feats, grouped_weight(x, feats, weight, bias, groups, inverse), bias
+    return feats, grouped_weight(x, feats, weight, bias, conv), bias
 
 
 def _autocast(operand: Any, dtype: torch.dtype) -> Any:
@@ -156,6 +138,8 @@ def _autocast(operand: Any, dtype: torch.dtype) -> Any:
 
 
 class _Convolution(nn.Module, ConvSettings):
+    _convolve = staticmethod(convolve)
+
     def _make_parameters(self, bias: bool, inverse: bool) -> None:
         self.weight = nn.Parameter(torch.empty(self._weight_shape(inverse)))
         self.bias: nn.Parameter | None
@@ -198,8 +182,6 @@ class SparseConv3d(ConvBase, _Convolution):
             are `floor(coords / stride)`, and the default padding is 0 on even axes.
     """
 
-    _function = staticmethod(sparse_conv3d)
-
 
 class SparseInverseConv3d(InverseConvBase, _Convolution):
     """Dense `conv_transpose3d`, read at the sites that the latest strided layer started from.
@@ -220,8 +202,6 @@ class SparseInverseConv3d(InverseConvBase, _Convolution):
         site_rule: Whose default padding applies where the sites stay; see `SparseConv3d`.
     """
 
-    _function = staticmethod(sparse_inverse_conv3d)
-
 
 class SparseConvTranspose3d(TransposedConvBase, _Convolution):
     """Dense `conv_transpose3d`, on every site that it reaches.
@@ -241,5 +221,3 @@ class SparseConvTranspose3d(TransposedConvBase, _Convolution):
         indice_key: A name that the matching inverse layer can check.
         groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
     """
-
-    _function = staticmethod(sparse_conv_transpose3d)

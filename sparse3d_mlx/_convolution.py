@@ -1,11 +1,10 @@
 """Submanifold, strided, inverse and transposed convolution."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import mlx.core as mx
 
 from sparse3d_shared._core.checks import Size
-from sparse3d_shared._geometry.neighbours import Search
 from sparse3d_shared._layers.convolution import (
     ConvBase,
     ConvSettings,
@@ -14,11 +13,10 @@ from sparse3d_shared._layers.convolution import (
     initial_bound,
 )
 from sparse3d_shared._ops.convolution import (
-    ConvPlan,
+    Convolution,
+    describe,
     grouped_weight,
     plan_convolution,
-    plan_inverse,
-    plan_transposed,
 )
 
 from ._autograd.products import gather_multiply
@@ -41,12 +39,8 @@ def mlx_sparse_conv3d(
     onto: MlxSparseTensor | mx.array | None = None,
 ) -> MlxSparseTensor:
     """`MlxSparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
-
-    def plan(search: Search) -> ConvPlan:
-        settings = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_convolution(x, *settings, search, site_rule, onto)
-
-    return _convolve(x, weight, bias, groups, False, plan)
+    conv = describe("forward", stride, dilation, padding, site_rule, groups)
+    return convolve(x, weight, bias, conv, indice_key, onto)
 
 
 def mlx_sparse_inverse_conv3d(
@@ -61,11 +55,8 @@ def mlx_sparse_inverse_conv3d(
     site_rule: str = "covering",
 ) -> MlxSparseTensor:
     """`MlxSparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-
-    def plan(search: Search) -> ConvPlan:
-        return plan_inverse(x, weight.shape[1:4], stride, dilation, indice_key, search, site_rule)
-
-    return _convolve(x, weight, bias, groups, True, plan)
+    conv = describe("inverse", stride, dilation, None, site_rule, groups)
+    return convolve(x, weight, bias, conv, indice_key)
 
 
 def mlx_sparse_conv_transpose3d(
@@ -81,12 +72,8 @@ def mlx_sparse_conv_transpose3d(
     onto: MlxSparseTensor | mx.array | None = None,
 ) -> MlxSparseTensor:
     """`MlxSparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-
-    def plan(search: Search) -> ConvPlan:
-        settings = weight.shape[1:4], stride, dilation, padding, indice_key
-        return plan_transposed(x, *settings, search, onto)
-
-    return _convolve(x, weight, bias, groups, True, plan)
+    conv = describe("transposed", stride, dilation, padding, groups=groups)
+    return convolve(x, weight, bias, conv, indice_key, onto)
 
 
 def mlx_backend_name(x: MlxSparseTensor) -> str:
@@ -95,22 +82,25 @@ def mlx_backend_name(x: MlxSparseTensor) -> str:
     return backend_for(x.feats).name
 
 
-def _convolve(
+def convolve(
     x: MlxSparseTensor,
     weight: mx.array,
     bias: mx.array | None,
-    groups: int,
-    inverse: bool,
-    make_plan: Callable[[Search], ConvPlan],
+    conv: Convolution,
+    indice_key: Hashable = None,
+    onto: MlxSparseTensor | mx.array | None = None,
 ) -> MlxSparseTensor:
     MlxSparseTensor._check_instance("x", x)
-    weight = grouped_weight(x, x.feats, weight, bias, groups, inverse)
-    backend = backend_for(x.feats, weight, bias)
-    plan = make_plan(backend.search)
-    return plan.output(x, gather_multiply(x.feats, weight, bias, plan.neighbours, backend))
+    feats = x.feats
+    grouped = grouped_weight(x, feats, weight, bias, conv)
+    backend = backend_for(feats, grouped, bias)
+    plan = plan_convolution(x, conv, weight.shape[1:4], backend.search, indice_key, onto)
+    return plan.output(x, gather_multiply(feats, grouped, bias, plan.neighbours, backend))
 
 
 class _Convolution(Forwarding, ConvSettings):
+    _convolve = staticmethod(convolve)
+
     def _make_parameters(self, bias: bool, inverse: bool) -> None:
         shape = self._weight_shape(inverse)
         bound = initial_bound(shape)
@@ -124,13 +114,9 @@ class _Convolution(Forwarding, ConvSettings):
 class MlxSparseConv3d(ConvBase, _Convolution):
     """Dense convolution, read at the active sites. See `sparse3d.SparseConv3d` for the rules."""
 
-    _function = staticmethod(mlx_sparse_conv3d)
-
 
 class MlxSparseInverseConv3d(InverseConvBase, _Convolution):
     """Undoes the latest strided layer's change of sites. See `sparse3d.SparseInverseConv3d`."""
-
-    _function = staticmethod(mlx_sparse_inverse_conv3d)
 
 
 class MlxSparseConvTranspose3d(TransposedConvBase, _Convolution):
@@ -138,5 +124,3 @@ class MlxSparseConvTranspose3d(TransposedConvBase, _Convolution):
 
     See `sparse3d.SparseConvTranspose3d`.
     """
-
-    _function = staticmethod(mlx_sparse_conv_transpose3d)

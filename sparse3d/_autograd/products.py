@@ -1,7 +1,4 @@
-"""A backend's two products as differentiable functions.
-
-Each one's derivatives are the two products again, so derivatives of any order are right.
-"""
+"""A backend's two products as functions that are differentiable to any order."""
 
 import contextlib
 from typing import Any
@@ -9,7 +6,10 @@ from typing import Any
 import torch
 
 from sparse3d_shared._backends.choice import Backend
-from sparse3d_shared._geometry.neighbours import NeighbourMap
+from sparse3d_shared._backends.derivatives import pull_back_product, pull_back_weight_gradient
+from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
+
+from .._private import is_transforming
 
 
 def gather_multiply(
@@ -22,33 +22,70 @@ def gather_multiply(
     """Convolve (N, C_in) features over a map with a (G, C_out / G, K, C_in / G) weight."""
     if feats.is_meta:
         return feats.new_empty((neighbours.gathering()[0].target_count, weight.shape[:2].numel()))
-    return _GatherMultiply.apply(feats, weight, bias, neighbours, backend)
+    if needs_autograd(feats, weight, bias):
+        return _GatherMultiply.apply(feats, weight, bias, neighbours, backend)
+    return multiply_untracked(feats, weight, bias, neighbours, backend)
 
 
-def _weight_gradient(
-    outputs: torch.Tensor,
-    inputs: torch.Tensor,
-    groups: int,
+def multiply_untracked(
+    feats: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
     neighbours: NeighbourMap,
     backend: Backend,
 ) -> torch.Tensor:
-    if neighbours.backwards:  # The same sum over the same pairs, with no transposed table.
-        return _weight_gradient(inputs, outputs, groups, neighbours.reversed(), backend).swapaxes(
-            1, 3
-        )
-    return _WeightGradient.apply(outputs, inputs, groups, neighbours, backend)
+    if not is_autocasting(feats.device):
+        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+    with own_precision(feats.device):
+        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+
+
+def needs_autograd(*operands: torch.Tensor | None) -> bool:
+    """Whether a kernel must run inside its autograd function, which costs more than a launch.
+
+    Under a transform that the function does not support, it raises where the bare kernel would
+    give zeros.
+    """
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and operand.requires_grad:
+                return True
+    return is_transforming()
 
 
 def is_autocasting(device: torch.device) -> bool:
+    kind = device.type
     # The compiler of PyTorch 2.5 cannot trace the general question.
-    has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
-    return has_autocast and torch.is_autocast_enabled(device.type)
+    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return has_autocast and torch.is_autocast_enabled(kind)
 
 
 def own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if is_autocasting(device):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+class _Products:
+    """Both products over one table, for the derivative rules."""
+
+    def __init__(self, table: NeighbourTable, backend: Backend, groups: int) -> None:
+        self.table, self.backend, self.groups = table, backend, groups
+
+    def multiply(self, feats: torch.Tensor, weight: torch.Tensor, backwards: bool) -> torch.Tensor:
+        neighbours = NeighbourMap(self.table, backwards)
+        return gather_multiply(feats, weight, None, neighbours, self.backend)
+
+    def weight_gradient(self, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+        if needs_autograd(targets, sources):
+            return _WeightGradient.apply(targets, sources, self)
+        return self.weight_gradient_untracked(targets, sources)
+
+    def weight_gradient_untracked(
+        self, targets: torch.Tensor, sources: torch.Tensor
+    ) -> torch.Tensor:
+        with own_precision(sources.device):
+            return self.backend.weight_gradient(targets, sources, self.table, self.groups)
 
 
 class _GatherMultiply(torch.autograd.Function):
@@ -63,49 +100,30 @@ class _GatherMultiply(torch.autograd.Function):
     ) -> torch.Tensor:
         needs_feats, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(feats if needs_weight else None, weight if needs_feats else None)
-        ctx.neighbours, ctx.backend, ctx.groups = neighbours, backend, weight.shape[0]
-        with own_precision(feats.device):
-            return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+        ctx.products = _Products(neighbours.table, backend, weight.shape[0])
+        ctx.backwards = neighbours.backwards
+        return multiply_untracked(feats, weight, bias, neighbours, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (feats, weight), neighbours, backend = ctx.saved_tensors, ctx.neighbours, ctx.backend
-        grad = grad.contiguous()
-        grads: list[torch.Tensor | None] = [None] * 5
-        if ctx.needs_input_grad[0]:
-            grads[0] = gather_multiply(
-                grad, weight.swapaxes(1, 3), None, neighbours.reversed(), backend
-            )
-        if ctx.needs_input_grad[1]:
-            grads[1] = _weight_gradient(grad, feats, ctx.groups, neighbours, backend)
-        if ctx.needs_input_grad[2]:
-            grads[2] = grad.sum(0)
-        return tuple(grads)
+        (feats, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        products, grad = (ctx.products.multiply, ctx.products.weight_gradient), grad.contiguous()
+        grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
+        return *grads, grad.sum(0) if needed[2] else None, None, None
 
 
 class _WeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        outputs: torch.Tensor,
-        inputs: torch.Tensor,
-        groups: int,
-        neighbours: NeighbourMap,
-        backend: Backend,
+        ctx: Any, targets: torch.Tensor, sources: torch.Tensor, products: _Products
     ) -> torch.Tensor:
-        ctx.save_for_backward(outputs, inputs)
-        ctx.neighbours, ctx.backend = neighbours, backend
-        with own_precision(inputs.device):
-            return backend.weight_gradient(outputs, inputs, neighbours.table, groups)
+        ctx.save_for_backward(targets, sources)
+        ctx.products = products
+        return products.weight_gradient_untracked(targets, sources)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (outputs, inputs), neighbours, backend = ctx.saved_tensors, ctx.neighbours, ctx.backend
-        grads: list[torch.Tensor | None] = [None] * 5
-        if ctx.needs_input_grad[0]:
-            grads[0] = gather_multiply(inputs, grad, None, neighbours, backend)
-        if ctx.needs_input_grad[1]:
-            grads[1] = gather_multiply(
-                outputs, grad.swapaxes(1, 3), None, neighbours.reversed(), backend
-            )
-        return tuple(grads)
+        (targets, sources), needed = ctx.saved_tensors, ctx.needs_input_grad
+        return *pull_back_weight_gradient(
+            ctx.products.multiply, targets, sources, grad, needed
+        ), None

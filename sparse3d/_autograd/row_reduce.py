@@ -1,5 +1,6 @@
 """Reducing rows over a `RowMap`, differentiable to any order."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from sparse3d_shared._geometry.row_maps import RowMap
 from .._arrays.framework import TORCH
 from .._backends import backend_for
 from .._backends.portable import PORTABLE
+from .products import needs_autograd
 
 
 def reduce_rows(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
@@ -24,9 +26,17 @@ def reduce_rows(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
         return reduce_rows_portable(TORCH, op, rows, feats)
     kernel = reduction_kernel(TORCH, PORTABLE if feats.is_meta else backend_for(feats))
     if feats.ndim == 2:
-        return _ReduceRows.apply(kernel, op, rows, feats)
+        return _reduce(kernel, op, rows, feats)
     flat = feats.reshape(feats.shape[0], math.prod(feats.shape[1:]))
-    return _ReduceRows.apply(kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
+    return _reduce(kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
+
+
+def _reduce(
+    kernel: Callable[..., torch.Tensor], op: str, rows: RowMap, *operands: torch.Tensor
+) -> torch.Tensor:
+    if needs_autograd(*operands):
+        return _ReduceRows.apply(kernel, op, rows, *operands)
+    return kernel(op, rows, *operands)
 
 
 class _ReduceRows(torch.autograd.Function):
@@ -45,10 +55,7 @@ class _ReduceRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        def again(op: str, rows: RowMap, *operands: torch.Tensor) -> torch.Tensor:
-            return _ReduceRows.apply(ctx.kernel, op, rows, *operands)
-
-        saved = ctx.saved_tensors
+        again, saved = functools.partial(_reduce, ctx.kernel), ctx.saved_tensors
         if ctx.op == "max":
             pulled = max_derivative(TORCH, again, ctx.rows, saved[0].detach(), grad, backwards=True)
             return None, None, None, pulled

@@ -8,10 +8,15 @@ from typing import Any
 import torch
 
 from sparse3d_shared._backends.choice import Backend
+from sparse3d_shared._backends.derivatives import (
+    Multiply,
+    pull_back_product,
+    pull_back_weight_gradient,
+)
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourMap
 
-from .._autograd.products import own_precision
+from .._autograd.products import multiply_untracked, own_precision
 from .._backends import backend_for
 from .tracing import sites_of
 
@@ -38,8 +43,7 @@ def submanifold_product(
     if weight.shape[2] != neighbours.table.taps:
         raise ValueError(f"weight has {weight.shape[2]} taps, which is not kernel {kernel}.")
     neighbours = neighbours.reversed() if backwards else neighbours
-    with own_precision(feats.device):
-        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering()).contiguous()
+    return multiply_untracked(feats, weight, bias, neighbours, backend).contiguous()
 
 
 @torch.library.custom_op(
@@ -89,19 +93,21 @@ def _save_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> No
     ctx.save_for_backward(feats, weight, coords)
 
 
+def _multiply_on(coords: torch.Tensor, geometry: Any) -> Multiply:
+    return lambda feats, weight, backwards: submanifold_product(
+        feats, weight, None, coords, *geometry, backwards
+    )
+
+
 def _product_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    feats, weight, coords = ctx.saved_tensors
-    where, groups = (coords, *ctx.geometry), weight.shape[0]
-    grads: list[torch.Tensor | None] = [None] * 7
-    if ctx.needs_input_grad[0]:
-        grads[0] = submanifold_product(grad, weight.swapaxes(1, 3), None, *where, not ctx.backwards)
-    if ctx.needs_input_grad[1] and ctx.backwards:
-        grads[1] = submanifold_weight_gradient(feats, grad, *where, groups).swapaxes(1, 3)
-    elif ctx.needs_input_grad[1]:
-        grads[1] = submanifold_weight_gradient(grad, feats, *where, groups)
-    if ctx.needs_input_grad[2]:
-        grads[2] = grad.sum(0)
-    return tuple(grads)
+    (feats, weight, coords), needed = ctx.saved_tensors, ctx.needs_input_grad
+
+    def weight_gradient(targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+        return submanifold_weight_gradient(targets, sources, coords, *ctx.geometry, weight.shape[0])
+
+    products = _multiply_on(coords, ctx.geometry), weight_gradient
+    grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
+    return *grads, grad.sum(0) if needed[2] else None, *[None] * 4
 
 
 def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -111,11 +117,8 @@ def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tenso
 
 def _weight_gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     outputs, inputs, coords = ctx.saved_tensors
-    return (
-        submanifold_product(inputs, grad, None, coords, *ctx.geometry, False),
-        submanifold_product(outputs, grad.swapaxes(1, 3), None, coords, *ctx.geometry, True),
-        *[None] * 4,
-    )
+    multiply, needed = _multiply_on(coords, ctx.geometry), ctx.needs_input_grad
+    return *pull_back_weight_gradient(multiply, outputs, inputs, grad, needed), *[None] * 4
 
 
 submanifold_product.register_autograd(_product_backward, setup_context=_save_product)

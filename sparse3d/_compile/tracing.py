@@ -1,9 +1,7 @@
 """PyTorch's hooks for `torch.compile`, and how a custom operator finds the sites of its coords."""
 
-import sys
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -13,6 +11,7 @@ from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._tensors.coordinates import Coordinates
 
 from .._arrays.framework import TORCH
+from .._private import call_untraced
 
 # Enough for every level of a U-Net to find its maps again in the backward pass.
 _RECENT_SITE_SETS = 8
@@ -25,20 +24,9 @@ _recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.Weak
 _recent_lock = threading.RLock()
 
 
-@torch._disable_dynamo
-def _call_with_dynamo_off(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
 class TorchTracer(Tracer):
-    def is_tracing(self) -> bool:
-        return torch.compiler.is_compiling()
-
-    def call_untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Switching the compiler off would import it, which takes seconds.
-        if self.is_tracing() or "torch._dynamo" in sys.modules:
-            return _call_with_dynamo_off(function, *args, **kwargs)
-        return function(*args, **kwargs)
+    is_tracing = staticmethod(torch.compiler.is_compiling)
+    call_untraced = staticmethod(call_untraced)
 
     def notice(self, coordinates: Coordinates, coords: Any) -> None:
         if coordinates.framework is not TORCH:

@@ -12,6 +12,7 @@ from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._geometry.kernel_geometry import UNIT
 from sparse3d_shared._io.layouts import torchsparse_weight
 from sparse3d_shared._layers.convolution import ConvSettings, initial_bound
+from sparse3d_shared._ops.convolution import describe
 
 from .. import _convolution as native
 from .._tensors import SparseTensor
@@ -28,7 +29,8 @@ class _SpconvWeights(SparseConvolution):
         if self.conv1x1:
             return x.replace(self.pointwise(x.feats))
         if self.subm:
-            return native.sparse_conv3d(x, self.weight, self.bias, dilation=self.dilation)
+            conv = describe("forward", 1, self.dilation)
+            return native.convolve(x, self.weight, self.bias, conv)
         return self._change_sites(x)
 
     @untraced
@@ -39,13 +41,12 @@ class _SpconvWeights(SparseConvolution):
             if sites.link is None:
                 raise ValueError("An inverse convolution must follow a strided one; x has none.")
             undone, weight = sites.link.rule.geometry, self.weight.swapaxes(0, 4)
-            return native.sparse_inverse_conv3d(
-                x, weight, self.bias, undone.stride, undone.dilation, self.indice_key
-            )
+            conv = describe("inverse", undone.stride, undone.dilation)
+            return native.convolve(x, weight, self.bias, conv, self.indice_key)
         # TRELLIS gives spconv the grid that just holds the sites, which clips the output.
         x = x._on(x.feats, sites.variant(sites.spatial_shape, sites.link))
-        settings = self.stride, self.dilation, self.padding, self.indice_key
-        return native.sparse_conv3d(x, self.weight, self.bias, *settings)
+        conv = describe("forward", self.stride, self.dilation, self.padding)
+        return native.convolve(x, self.weight, self.bias, conv, self.indice_key)
 
 
 class _TorchsparseWeights(nn.Module):

@@ -1,16 +1,21 @@
-"""A backend's two products as differentiable functions.
+"""A backend's two products as functions that are differentiable to any order.
 
-Each one's derivatives are the two products again, so derivatives of any order are right. Both
-forward and reverse rules are given: MLX would take a missing one through host code, as zero.
+Both forward and reverse rules are given: MLX would take a missing one through host code, as zero.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import cast
 
 import mlx.core as mx
 
 from sparse3d_shared._backends.choice import Backend
-from sparse3d_shared._geometry.neighbours import NeighbourMap
+from sparse3d_shared._backends.derivatives import (
+    Multiply,
+    pull_back_product,
+    pull_back_weight_gradient,
+)
+from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
 from .._arrays.framework import MLX
 
@@ -36,11 +41,11 @@ def gather_multiply(
     @product.vjp
     def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
         feats, weight, *bias = primals
-        return [
-            gather_multiply(grad, weight.swapaxes(1, 3), None, neighbours.reversed(), backend),
-            _weight_gradient(grad, feats, weight.shape[0], neighbours, backend),
-            *(_column_sums(grad) for _ in bias),
-        ]
+        table = neighbours.table
+        weight_gradient = functools.partial(_weight_gradient, table, backend, weight.shape[0])
+        products = _multiply_over(table, backend), weight_gradient
+        grads = pull_back_product(*products, feats, weight, neighbours.backwards, grad)
+        return [*grads, *(_column_sums(grad) for _ in bias)]
 
     @product.jvp
     def push_forward(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> mx.array:
@@ -57,28 +62,25 @@ def gather_multiply(
     return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
 
 
-def _weight_gradient(
-    outputs: mx.array, inputs: mx.array, groups: int, neighbours: NeighbourMap, backend: Backend
-) -> mx.array:
-    if neighbours.backwards:  # The same sum over the same pairs, with no transposed table.
-        return _weight_gradient(inputs, outputs, groups, neighbours.reversed(), backend).swapaxes(
-            1, 3
-        )
+def _multiply_over(table: NeighbourTable, backend: Backend) -> Multiply:
+    return lambda feats, weight, backwards: gather_multiply(
+        feats, weight, None, NeighbourMap(table, backwards), backend
+    )
 
-    def again(outputs: mx.array, inputs: mx.array) -> mx.array:
-        return _weight_gradient(outputs, inputs, groups, neighbours, backend)
+
+def _weight_gradient(
+    table: NeighbourTable, backend: Backend, groups: int, outputs: mx.array, inputs: mx.array
+) -> mx.array:
+    again = functools.partial(_weight_gradient, table, backend, groups)
 
     @mx.custom_function
     def product(outputs: mx.array, inputs: mx.array) -> mx.array:
-        return backend.weight_gradient(outputs, inputs, neighbours.table, groups)
+        return backend.weight_gradient(outputs, inputs, table, groups)
 
     @product.vjp
     def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
         outputs, inputs = primals
-        return [
-            gather_multiply(inputs, grad, None, neighbours, backend),
-            gather_multiply(outputs, grad.swapaxes(1, 3), None, neighbours.reversed(), backend),
-        ]
+        return pull_back_weight_gradient(_multiply_over(table, backend), outputs, inputs, grad)
 
     @product.jvp
     def push_forward(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> mx.array:

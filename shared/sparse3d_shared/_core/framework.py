@@ -20,7 +20,7 @@ class Framework:
     """
 
     xp: Any = np
-    array_type: type = np.ndarray
+    array_type: Any = np.ndarray
     array_name = "numpy.ndarray"
     conversion = "numpy.asarray"
 

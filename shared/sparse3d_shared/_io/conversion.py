@@ -11,7 +11,7 @@ import numpy as np
 from .._core.checks import check_choice, type_name
 from .._geometry.kernel_geometry import UNIT, KernelGeometry
 from .._layers.convolution import ConvSettings
-from .._ops.convolution import layer_geometry
+from .._ops.convolution import describe, rule_of
 from .layouts import SOURCES, Unplaceable, canonical_weight
 from .model_state import ModelState, listed
 
@@ -145,7 +145,8 @@ def _geometry_remedy(layer: ConvSettings, source: str) -> str | None:
         return None if agrees or source == "torchsparse" else f"padding={wanted}"
     if kind == "inverse" and stride != UNIT:  # It follows the layer that it undoes.
         return None
-    geometry = layer_geometry(kernel, stride, dilation, layer.padding, layer.site_rule)
+    conv = describe(kind, stride, dilation, layer.padding, layer.site_rule)
+    geometry = rule_of(conv, tuple(kernel)).geometry
     floors, unpadded = layer.site_rule == "minkowski", (0, 0, 0)
     tiles = (kernel, geometry.padding, dilation) == (stride, unpadded, UNIT)
     if source == "torchsparse" and stride != UNIT:

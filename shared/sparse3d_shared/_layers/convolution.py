@@ -4,16 +4,16 @@ import math
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
-from .._core.checks import Size, checked_int
+from .._core.checks import Size, checked_int, checked_triple
 from .._geometry.kernel_geometry import UNIT
-from .._ops.convolution import layer_geometry
+from .._ops.convolution import Kind, describe, rule_of
 
 
 class ConvSettings:
     """The arguments of a convolution layer, checked."""
 
-    _kind: ClassVar[str]  # "forward", "inverse" or "transposed".
-    _function: Any  # The front end's functional form of the layer.
+    _kind: ClassVar[Kind]
+    _convolve: Any  # The front end's `convolve`.
     weight: Any
     bias: Any
 
@@ -32,21 +32,17 @@ class ConvSettings:
         groups: int,
         site_rule: str = "covering",
     ) -> None:
-        geometry = layer_geometry(kernel_size, stride, dilation, padding, site_rule)
+        conv = describe(self._kind, stride, dilation, padding, site_rule, groups)
+        self.kernel_size = rule_of(conv, checked_triple("kernel_size", kernel_size)).geometry.kernel
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
-        self.groups = checked_int("groups", groups)
+        self.groups = conv.groups
         if self.in_channels % self.groups or self.out_channels % self.groups:
             raise ValueError(
                 f"groups must divide in_channels = {in_channels} and out_channels = "
                 f"{out_channels}, got {groups}."
             )
-        self.kernel_size, self.stride, self.dilation = (
-            geometry.kernel,
-            geometry.stride,
-            geometry.dilation,
-        )
-        self.padding = None if padding is None else geometry.padding
+        self.stride, self.dilation, self.padding = conv.stride, conv.dilation, conv.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
     def _weight_shape(self, inverse: bool) -> tuple[int, ...]:
@@ -87,9 +83,10 @@ class ConvBase(ConvSettings):
         self._make_parameters(bias, inverse=False)
 
     def forward(self, x: Any, onto: Any = None) -> Any:
-        settings = self.stride, self.dilation, self.padding, self.indice_key
-        options = {"groups": self.groups, "site_rule": self.site_rule, "onto": onto}
-        return self._function(x, self.weight, self.bias, *settings, **options)
+        conv = describe(
+            "forward", self.stride, self.dilation, self.padding, self.site_rule, self.groups
+        )
+        return self._convolve(x, self.weight, self.bias, conv, self.indice_key, onto)
 
 
 class InverseConvBase(ConvSettings):
@@ -114,9 +111,8 @@ class InverseConvBase(ConvSettings):
         self._make_parameters(bias, inverse=True)
 
     def forward(self, x: Any) -> Any:
-        settings = self.stride, self.dilation, self.indice_key
-        options = {"groups": self.groups, "site_rule": self.site_rule}
-        return self._function(x, self.weight, self.bias, *settings, **options)
+        conv = describe("inverse", self.stride, self.dilation, None, self.site_rule, self.groups)
+        return self._convolve(x, self.weight, self.bias, conv, self.indice_key)
 
 
 class TransposedConvBase(ConvSettings):
@@ -142,8 +138,8 @@ class TransposedConvBase(ConvSettings):
         self._make_parameters(bias, inverse=True)
 
     def forward(self, x: Any, onto: Any = None) -> Any:
-        settings = self.stride, self.dilation, self.padding, self.indice_key
-        return self._function(x, self.weight, self.bias, *settings, groups=self.groups, onto=onto)
+        conv = describe("transposed", self.stride, self.dilation, self.padding, groups=self.groups)
+        return self._convolve(x, self.weight, self.bias, conv, self.indice_key, onto)
 
 
 def initial_bound(weight_shape: tuple[int, ...]) -> float:

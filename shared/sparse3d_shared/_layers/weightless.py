@@ -3,11 +3,10 @@
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
-from .._core.checks import Size, check_choice, plain_size
-from .._geometry.kernel_geometry import KernelGeometry
+from .._core.checks import Size, check_choice, checked_triple, plain_size
 from .._geometry.neighbours import Search
 from .._ops import pooling, resampling
-from .._ops.convolution import SITE_RULES
+from .._ops.convolution import describe, rule_of
 from .._tensors.sparse import SparseBase
 from .._tensors.varlen import VarLenBase
 
@@ -44,22 +43,20 @@ class PoolBase(WeightlessBase):
         site_rule: str = "covering",
     ) -> None:
         super().__init__()
-        check_choice("site_rule", site_rule, tuple(SITE_RULES))
-        stride = kernel_size if stride is None else stride
-        geometry = KernelGeometry.strided(kernel_size, stride, padding, dilation)
-        self.kernel_size, self.stride, self.dilation = (
-            geometry.kernel,
-            geometry.stride,
-            geometry.dilation,
+        kernel = checked_triple("kernel_size", kernel_size)
+        conv = describe(
+            "forward", kernel if stride is None else stride, dilation, padding, site_rule
         )
-        self.padding = None if padding is None else geometry.padding
+        self.kernel_size = rule_of(conv, kernel).geometry.kernel
+        self.stride, self.dilation, self.padding = conv.stride, conv.dilation, conv.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
     def forward(self, x: Any) -> Any:
-        settings = self.kernel_size, self.stride, self.dilation, self.padding, self.indice_key
         search = self._search_for(self._sparse(x))
+        conv = describe("forward", self.stride, self.dilation, self.padding, self.site_rule)
+        kernel = checked_triple("kernel_size", self.kernel_size)
         return pooling.pool_windows(
-            self._reduce_rows, x, self._op, *settings, search, self.site_rule
+            self._reduce_rows, x, self._op, conv, kernel, search, self.indice_key
         )
 
     def _describe(self) -> str:

@@ -1,11 +1,14 @@
-"""Convolution's argument checks and site rules, for both frameworks."""
+"""Convolution's description, argument checks and plans, for both frameworks."""
 
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
 
-from .._core.checks import check_choice, checked_int, checked_triple, dtype_mismatch
+from .._core.checks import Triple, check_choice, checked_int, checked_triple, dtype_mismatch
 from .._core.framework import Array
+from .._core.tracing import tracer
 from .._geometry.kernel_geometry import UNIT, KernelGeometry
 from .._geometry.neighbours import NeighbourMap, Search
 from .._geometry.site_rules import Covering, Flooring, SiteRule, Spreading
@@ -14,7 +17,75 @@ from .._tensors.coordinates import Coordinates, check_coords
 from .._tensors.sparse import Self, SparseBase
 from .._tensors.storage import Scale
 
+Kind = Literal["forward", "inverse", "transposed"]
+
 SITE_RULES: dict[str, type[SiteRule]] = {"covering": Covering, "minkowski": Flooring}
+
+_REMEMBERED = 1024
+_PLAIN_TYPES = frozenset({int, str, type(None)})
+
+
+class Convolution(NamedTuple):
+    """A convolution or pooling window, checked by `describe`. The weight gives the kernel size."""
+
+    kind: Kind
+    stride: Triple
+    dilation: Triple
+    padding: Triple | None  # None for the kind's default.
+    site_rule: str
+    groups: int
+    keeps_sites: bool  # Unless it is read onto others, or undoes a layer by name.
+
+
+def describe(
+    kind: Kind,
+    stride: Any = 1,
+    dilation: Any = 1,
+    padding: Any = None,
+    site_rule: str = "covering",
+    groups: int = 1,
+) -> Convolution:
+    """Check a layer's settings. Cheap when repeated, since users may assign them at any time."""
+    settings: list[Any] = [stride, dilation, padding, site_rule, groups]
+    if tracer().is_tracing():
+        return _checked(kind, *settings)
+    for number, setting in enumerate(settings):
+        if type(setting) is list:
+            settings[number] = setting = tuple(setting)
+        for item in setting if type(setting) is tuple else (setting,):
+            # Others may be mutable, or equal a valid key without being valid, as 1.0 and True do.
+            if type(item) not in _PLAIN_TYPES:
+                return _checked(kind, stride, dilation, padding, site_rule, groups)
+    return _remembered(kind, *settings)
+
+
+def _checked(
+    kind: Kind, stride: Any, dilation: Any, padding: Any, site_rule: str, groups: int
+) -> Convolution:
+    check_choice("site_rule", site_rule, tuple(SITE_RULES))
+    stride, dilation = checked_triple("stride", stride), checked_triple("dilation", dilation)
+    if padding is not None:
+        padding = checked_triple("padding", padding, minimum=0)
+    keeps_sites = (
+        kind != "transposed" and stride == UNIT and (padding is None or site_rule == "minkowski")
+    )
+    groups = checked_int("groups", groups)
+    return Convolution(kind, stride, dilation, padding, site_rule, groups, keeps_sites)
+
+
+_remembered = functools.lru_cache(_REMEMBERED)(_checked)
+
+
+@functools.lru_cache(_REMEMBERED)
+def rule_of(conv: Convolution, kernel: tuple[int, ...]) -> SiteRule:
+    """The site rule, and in it the geometry, of `conv` with a kernel of three ints."""
+    if conv.padding is None and conv.site_rule == "minkowski":
+        geometry = KernelGeometry.minkowski(kernel, conv.stride, conv.dilation)
+    elif conv.keeps_sites and conv.padding is None:
+        geometry = KernelGeometry.submanifold(kernel, conv.dilation)
+    else:
+        geometry = KernelGeometry.strided(kernel, conv.stride, conv.padding, conv.dilation)
+    return (Spreading if conv.kind == "transposed" else SITE_RULES[conv.site_rule])(geometry)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,82 +102,45 @@ class ConvPlan:
 
 def plan_convolution(
     x: SparseBase,
-    kernel_size: Any,
-    stride: Any,
-    dilation: Any,
-    padding: Any,
-    indice_key: Hashable,
+    conv: Convolution,
+    kernel: tuple[int, ...],
     search: Search,
-    site_rule: str = "covering",
+    indice_key: Hashable = None,
     onto: Any = None,
 ) -> ConvPlan:
-    geometry = layer_geometry(kernel_size, stride, dilation, padding, site_rule)
-    rule = SITE_RULES[site_rule](geometry)
     if onto is not None:
-        return _plan_onto(x, rule, onto, search)
-    if geometry.stride == UNIT and (padding is None or site_rule == "minkowski"):
-        return ConvPlan(x._sites.submanifold_map(geometry, search))
-    return _plan_child(x, rule, indice_key, search)
-
-
-def plan_transposed(
-    x: SparseBase,
-    kernel_size: Any,
-    stride: Any,
-    dilation: Any,
-    padding: Any,
-    indice_key: Hashable,
-    search: Search,
-    onto: Any = None,
-) -> ConvPlan:
-    rule = Spreading(KernelGeometry.strided(kernel_size, stride, padding, dilation))
-    if onto is not None:
-        return _plan_onto(x, rule, onto, search)
-    return _plan_child(x, rule, indice_key, search)
-
-
-def plan_inverse(
-    x: SparseBase,
-    kernel_size: Any,
-    stride: Any,
-    dilation: Any,
-    indice_key: Hashable,
-    search: Search,
-    site_rule: str = "covering",
-) -> ConvPlan:
-    sites, geometry = x._sites, layer_geometry(kernel_size, stride, dilation, None, site_rule)
-    if geometry.stride == UNIT and not _names_a_link(sites, indice_key):
-        return ConvPlan(sites.submanifold_map(geometry, search).reversed())
-    link = _checked_link(
-        sites.link, (geometry.kernel, geometry.stride, geometry.dilation), indice_key
-    )
-    neighbours = link.parent.child_map(link.rule, sites, search).reversed()
-    return ConvPlan(neighbours, link.parent, scale_before(x, link.rule))
+        return _plan_onto(x, rule_of(conv, kernel), onto, search)
+    sites, is_inverse = x._sites, conv.kind == "inverse"
+    if conv.keeps_sites and not (is_inverse and _names_a_link(sites, indice_key)):
+        # The commonest call by far. Sets with other extents share this cache, but not the checks.
+        key = conv, kernel, sites.extent
+        plan = sites.cache.get(key)
+        if plan is None:
+            neighbours = sites.submanifold_map(rule_of(conv, kernel).geometry, search)
+            plan = sites.cache[key] = ConvPlan(neighbours.reversed() if is_inverse else neighbours)
+        return plan
+    rule = rule_of(conv, kernel)
+    if is_inverse:
+        link = _checked_link(sites.link, (tuple(kernel), conv.stride, conv.dilation), indice_key)
+        neighbours = link.parent.child_map(link.rule, sites, search).reversed()
+        return ConvPlan(neighbours, link.parent, scale_before(x, link.rule))
+    child = sites.child(rule, indice_key)
+    return ConvPlan(sites.child_map(rule, child, search), child, scale_after(x, rule))
 
 
 def scale_after(x: SparseBase, rule: SiteRule) -> Scale:
-    return tuple(old * factor for old, factor in zip(x._scale, rule.scaling, strict=True))
+    return _scaled(tuple(map(Fraction.as_integer_ratio, x._scale)), rule, 1)
 
 
 def scale_before(x: SparseBase, rule: SiteRule) -> Scale:
-    return tuple(old / factor for old, factor in zip(x._scale, rule.scaling, strict=True))
+    return _scaled(tuple(map(Fraction.as_integer_ratio, x._scale)), rule, -1)
 
 
-def layer_geometry(
-    kernel_size: Any, stride: Any, dilation: Any, padding: Any, site_rule: str
-) -> KernelGeometry:
-    check_choice("site_rule", site_rule, tuple(SITE_RULES))
-    if padding is None and site_rule == "minkowski":
-        return KernelGeometry.minkowski(kernel_size, stride, dilation)
-    if padding is None and checked_triple("stride", stride) == UNIT:
-        return KernelGeometry.submanifold(kernel_size, dilation)
-    return KernelGeometry.strided(kernel_size, stride, padding, dilation)
-
-
-def _plan_child(x: SparseBase, rule: SiteRule, indice_key: Hashable, search: Search) -> ConvPlan:
-    sites = x._sites
-    child = sites.child(rule, indice_key)
-    return ConvPlan(sites.child_map(rule, child, search), child, scale_after(x, rule))
+# Arithmetic on fractions, and even hashing them, would cost more than a small layer's kernel.
+@functools.lru_cache(_REMEMBERED)
+def _scaled(ratios: tuple[tuple[int, int], ...], rule: SiteRule, power: int) -> Scale:
+    factors = zip(ratios, rule.scaling, strict=True)
+    return tuple(Fraction(*ratio) * factor**power for ratio, factor in factors)
 
 
 def _plan_onto(x: SparseBase, rule: SiteRule, onto: Any, search: Search) -> ConvPlan:
@@ -157,31 +191,33 @@ def _checked_link(link: Link | None, settings: tuple[Any, ...], indice_key: Hash
 
 
 def grouped_weight(
-    x: SparseBase, feats: Array, weight: Array, bias: Array | None, groups: int, inverse: bool
+    x: SparseBase, feats: Array, weight: Array, bias: Array | None, conv: Convolution
 ) -> Array:
     """Check the operands, and view `weight` as a backend's (G, C_out / G, K, C_in / G)."""
-    framework = x._framework
+    framework, groups, inverse = x._framework, conv.groups, conv.kind != "forward"
     if not framework.is_floating(feats) or feats.itemsize < 2:
         raise TypeError(
             f"feats must be float16, bfloat16, float32 or float64, got {feats.dtype}. Cast x."
         )
+    device = framework.device(feats)
     parameters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     for name, parameter in parameters.items():
-        framework.check_array(name, parameter)
-        framework.check_same_device(name, parameter, "feats", feats)
+        if not isinstance(parameter, framework.array_type) or framework.device(parameter) != device:
+            framework.check_array(name, parameter)
+            framework.check_same_device(name, parameter, "feats", feats)
         if parameter.dtype != feats.dtype:
             raise dtype_mismatch(name, parameter, feats)
-    groups = checked_int("groups", groups)
-    if weight.ndim != 5 or 0 in weight.shape or weight.shape[0] % groups:
+    shape = tuple(weight.shape)
+    if len(shape) != 5 or 0 in shape or shape[0] % groups:
         first, last = ("C_in", "C_out") if inverse else ("C_out", "C_in")
         raise ValueError(
             f"weight must have shape ({first}, Kx, Ky, Kz, {last} / groups), with no empty axis "
-            f"and {first} a multiple of groups = {groups}; got {tuple(weight.shape)}."
+            f"and {first} a multiple of groups = {groups}; got {shape}."
         )
-    grouped = weight.reshape((groups, weight.shape[0] // groups, -1, weight.shape[4]))
+    grouped = weight.reshape((groups, shape[0] // groups, -1, shape[4]))
+    out_channels, in_channels = shape[0], groups * shape[4]
     if inverse:
-        grouped = grouped.swapaxes(1, 3)
-    out_channels, in_channels = groups * grouped.shape[1], groups * grouped.shape[3]
+        grouped, out_channels, in_channels = grouped.swapaxes(1, 3), in_channels, out_channels
     if tuple(feats.shape[1:]) != (in_channels,):
         raise ValueError(
             f"feats must have shape (N, {in_channels}) to match the layer's input channels, "

@@ -1,29 +1,39 @@
 """Pooling over windows and over whole samples, for both frameworks."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
 from .._backends.row_reduce import ReduceRows, per_row, summable
+from .._core.checks import Triple
 from .._core.framework import Array
 from .._core.plan_ops import HOST, PlanOps
 from .._core.tracing import untraced
+from .._geometry.neighbours import Search
 from .._geometry.row_maps import RowMap, offsets
 from .._geometry.samples import Samples
 from .._tensors.sparse import Self
 from .._tensors.varlen import VarLenBase
-from .convolution import plan_convolution
+from .convolution import Convolution, plan_convolution
 
 # A sample is summed in runs of this many rows, then over those sums, which keeps the error small.
 _RUN = 256
 
 
 @untraced
-def pool_windows(reduce_rows: ReduceRows, x: Self, op: str, *settings: Any) -> Self:
-    """The "max" or "mean" of each window. `settings` are as for `plan_convolution`."""
+def pool_windows(
+    reduce_rows: ReduceRows,
+    x: Self,
+    op: str,
+    conv: Convolution,
+    kernel: Triple,
+    search: Search,
+    indice_key: Hashable,
+) -> Self:
+    """The "max" or "mean" of each window that `conv` would read."""
     if op == "mean":
         x._framework.check_floating("A mean", x.feats)
-    plan = plan_convolution(x, *settings)
+    plan = plan_convolution(x, conv, kernel, search, indice_key)
     rows = RowMap.of_table(plan.neighbours.table)
     if op == "max":
         return plan.output(x, reduce_rows("max", rows, x.feats))

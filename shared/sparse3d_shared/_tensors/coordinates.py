@@ -96,6 +96,10 @@ class Coordinates:
 
     @untraced
     def sites(self) -> SiteSet:
+        return self.current_sites()
+
+    def current_sites(self) -> SiteSet:
+        """`sites`, for a caller that is untraced already."""
         if self._sites is None or (self._coords is not None and self._was_edited(self._sites)):
             framework, coords = self.framework, self.coords(self._coords)
             check_coords(framework, coords)  # An edit in place can reshape it.

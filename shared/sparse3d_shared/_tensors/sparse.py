@@ -201,8 +201,8 @@ class SparseBase(VarLenBase):
     @untraced
     def _sites(self) -> SiteSet:
         """The site set, known to match `feats`: either may have been assigned on its own."""
-        sites, feats = self._coordinates.sites(), self._feats
-        _check_same_rows(feats.shape[0], len(sites))
+        sites, feats = self._coordinates.current_sites(), self._feats
+        _check_same_rows(feats.shape[0], sites.coords.shape[0])
         if sites.ops != self._framework.plan_ops(feats):
             self._coordinates = self._coordinates.moved(feats)
             return self._coordinates.sites()

@@ -14,8 +14,9 @@ from sparse3d_shared._geometry.kernel_geometry import UNIT, KernelGeometry
 from sparse3d_shared._geometry.site_rules import Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._layers.convolution import initial_bound
+from sparse3d_shared._ops.convolution import describe
 
-from ..._convolution import sparse_conv3d, sparse_conv_transpose3d, sparse_inverse_conv3d
+from ..._convolution import convolve
 from ..._tensors import SparseTensor
 from .tensor import IndiceData, SparseConvTensor, check_tensor
 from .windowed import LINK, ConvAlgo, Windowed, family, size_list
@@ -97,7 +98,7 @@ class SparseConvolution(Windowed):
         (sites, x), geometry = input._native(), self._window
         weight = self.weight.reshape(self.out_channels, *geometry.kernel, self.in_channels)
         if self.subm:
-            feats = sparse_conv3d(x, weight, self.bias, dilation=geometry.dilation).feats
+            feats = convolve(x, weight, self.bias, describe("forward", 1, geometry.dilation)).feats
             out = input.replace_feature(sites.spread(feats))
             return self._recorded(out, IndiceData("submanifold", geometry, sites, sites))
         if self.inverse:
@@ -106,8 +107,8 @@ class SparseConvolution(Windowed):
             targets = sites.distinct.child(_UndilatedSpreading(geometry))
             result = self._spread_onto(targets, x, weight.swapaxes(0, 4), geometry)
             return self._on_new_sites(input, sites, result, "transposed")
-        settings = geometry.stride, geometry.dilation, geometry.padding, LINK
-        result = sparse_conv3d(x, weight, self.bias, *settings)
+        conv = describe("forward", geometry.stride, geometry.dilation, geometry.padding)
+        result = convolve(x, weight, self.bias, conv, LINK)
         return self._on_new_sites(input, sites, result, "strided")
 
     def pointwise(self, features: torch.Tensor) -> torch.Tensor:
@@ -136,8 +137,8 @@ class SparseConvolution(Windowed):
                 f"{geometry.kernel[-self.ndim :]}; got {self.kernel_size}."
             )
         if coarse.link is not None and x._sites.same_sites(coarse):
-            settings = geometry.stride, geometry.dilation, LINK
-            result = sparse_inverse_conv3d(x._on(x.feats, coarse), weight, self.bias, *settings)
+            conv = describe("inverse", geometry.stride, geometry.dilation)
+            result = convolve(x._on(x.feats, coarse), weight, self.bias, conv, LINK)
         else:  # The indices have changed since, so the recorded map would be stale.
             result = self._spread_onto(fine, x, weight, geometry)
         return input._moved(record.inputs.spread(result.feats), record.inputs)
@@ -146,8 +147,8 @@ class SparseConvolution(Windowed):
         self, targets: SiteSet, x: SparseTensor, weight: torch.Tensor, geometry: KernelGeometry
     ) -> SparseTensor:
         onto = SparseTensor._from_sites(x.feats.new_empty(len(targets), 0), targets)
-        settings = geometry.stride, geometry.dilation, geometry.padding
-        return sparse_conv_transpose3d(x, weight, self.bias, *settings, onto=onto)
+        conv = describe("transposed", geometry.stride, geometry.dilation, geometry.padding)
+        return convolve(x, weight, self.bias, conv, onto=onto)
 
 
 class _Fixed(SparseConvolution):
