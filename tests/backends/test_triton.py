@@ -34,6 +34,7 @@ def run_with_triton(script, **environment):
     return run_python(script, cwd=ROOT, SPARSE3D_TEST_DEVICE="cpu", **environment)
 
 
+@pytest.mark.slow
 @needs_triton
 def test_kernels_in_the_interpreter():
     tests = [
@@ -49,6 +50,7 @@ def test_kernels_in_the_interpreter():
     assert "skipped" not in run_with_triton(script, TRITON_INTERPRET=1)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942", "gfx1100"])
 def test_kernels_compile(architecture):
@@ -56,6 +58,14 @@ def test_kernels_compile(architecture):
     assert run_with_triton(f"{script}; print('compiled')", TRITON_INTERPRET=0) == "compiled"
 
 
+@pytest.mark.slow
+@needs_triton
+def test_the_real_launcher_accepts_every_kernel():
+    script = "from support.launching import check_launches; check_launches(); print('launched')"
+    assert run_with_triton(script, TRITON_INTERPRET=0) == "launched"
+
+
+@pytest.mark.slow
 @needs_triton
 def test_the_gpu_benchmark_runs():
     script = """
@@ -87,6 +97,7 @@ def test_the_architecture_is_checked_before_triton_loads(monkeypatch, hip, prope
         _triton.load_planner(torch.device("cuda", 0))
 
 
+@pytest.mark.slow
 def test_forcing_it_without_a_gpu_or_without_triton_raises():
     script = """
         import os

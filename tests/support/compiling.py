@@ -100,6 +100,22 @@ class AbsentCard:
         row_reduce.reduce_rows("sum", picked.averaged(), feats)
         row_reduce.reduce_rows("tied", picked, feats, feats, feats)
 
+    def other_kernels(self):
+        products._rounded_to_tf32(torch.empty(1))
+        for product in (self.forward, self.weight_gradient):
+            product(torch.bfloat16, 1, 1, groups=64)
+        self.weight_gradient(torch.float16, 256, 256, rows=1000)  # Enough for partial sums.
+        self.reduce_rows()
+
+
+def defined_kernels():
+    return {
+        each.fn
+        for module in (planning, schedules, pieces, matrix_kernels, narrow_kernels, row_reduce)
+        for each in vars(module).values()
+        if isinstance(each, JITFunction) and each.do_not_specialize
+    }
+
 
 def check_target(architecture):
     """Compile every kernel, and hold the matrix products to what makes them fast and launchable."""
@@ -129,22 +145,12 @@ def check_target(architecture):
             assert bool(re.search(r"\.tf32|_xf32", assembly(kernel))) == is_tf32
             # True float32 adds whole products, each of which starts from zero.
             assert is_tf32 or re.search(r"tt\.dot %\w+, %\w+, %cst", kernel.asm["ttir"])
-    products._rounded_to_tf32(torch.empty(1))
-    for product in (absent.forward, absent.weight_gradient):
-        product(torch.bfloat16, 1, 1, groups=64)
-    absent.weight_gradient(torch.float16, 256, 256, rows=1000)  # Enough for partial sums.
-    absent.reduce_rows()
+    absent.other_kernels()
 
     for kernel in absent.compiled:
         assert kernel.metadata.shared <= absent.shared_memory, kernel.name
         assert "atomic" not in kernel.asm["ttir"], kernel.name
-    defined = {
-        each.fn
-        for module in (planning, schedules, pieces, matrix_kernels, narrow_kernels, row_reduce)
-        for each in vars(module).values()
-        if isinstance(each, JITFunction) and each.do_not_specialize
-    }
-    assert defined == {kernel.src.fn.fn for kernel in absent.compiled}
+    assert defined_kernels() == {kernel.src.fn.fn for kernel in absent.compiled}
 
     before = {kernel.hash for kernel in absent.compiled}
     for rows in (1, 16, 4097, 20_000):
