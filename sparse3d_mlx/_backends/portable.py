@@ -16,6 +16,7 @@ from .._arrays.framework import MLX
 
 _BATCH_ELEMENTS = 1 << 22  # Of a batch's largest array.
 _BATCH_TAPS = 8  # Fewer would leave more rows to a batch, and more sums to add.
+_CHAIN_ROWS = 256  # On a CPU, a product adds its terms one by one, and errs with their number.
 
 _Runs = list[tuple[slice, list[tuple[mx.array, ...]]]]
 
@@ -88,12 +89,25 @@ def _multiply(block: mx.array, weight: mx.array) -> mx.array:
 
 def _outer(left: mx.array, right: mx.array, groups: int) -> mx.array:
     """The sum of the outer products of paired rows, within each group."""
-    if groups == 1:
-        return left.T @ right
     left, right = (side.reshape(len(side), groups, -1) for side in (left, right))
-    if 1 in (left.shape[2], right.shape[2]):
+    narrower = min(left.shape[2], right.shape[2])
+    if groups > 1 and narrower == 1:
         return MLX.reduce("sum", left[..., None] * right[:, :, None], (0,))
-    return left.transpose(1, 2, 0) @ right.swapaxes(0, 1)
+    # Wide layers take longer chains, so that their partial sums never outgrow the rows.
+    chain = max(_CHAIN_ROWS, narrower)
+    if len(left) <= chain:
+        return _chain_sums(left, right, len(left)).squeeze(0)
+    whole = len(left) // chain * chain
+    total = MLX.reduce("sum", _chain_sums(left[:whole], right[:whole], chain), (0,))
+    if whole < len(left):
+        total = total + _chain_sums(left[whole:], right[whole:], len(left) - whole).squeeze(0)
+    return total
+
+
+def _chain_sums(left: mx.array, right: mx.array, chain: int) -> mx.array:
+    """(N, G, A) by (N, G, B), summed over each `chain` rows, as (N / chain, G, A, B)."""
+    left, right = (side.reshape(-1, chain, *side.shape[1:]) for side in (left, right))
+    return left.transpose(0, 2, 3, 1) @ right.swapaxes(1, 2)
 
 
 def _rows_per_batch(width: int) -> int:

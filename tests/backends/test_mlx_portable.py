@@ -42,15 +42,32 @@ def test_tap_batches_cover_each_pair_once(rows, taps, most_taps, seed):
     np.testing.assert_array_equal(rebuilt, entries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("channels", "groups"), [((5, 3), 1), ((4, 8), 4), ((8, 4), 4), ((4, 6), 2)]
 )
 def test_many_small_tap_batches(fe, monkeypatch, channels, groups, dtype):
     monkeypatch.setattr(portable, "_BATCH_ELEMENTS", 256)
+    monkeypatch.setattr(portable, "_CHAIN_ROWS", 8)
     coords = random_sites(np.random.default_rng(0), 150)
     check_layer(fe, coords, channels, 3, dtype=dtype, groups=groups)
     check_layer(fe, coords, channels, 2, True, dtype, groups=groups, stride=2)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("rows", [256, 257, 1024, 100_000])
+def test_a_long_weight_gradient_keeps_its_digits(fe, rows, groups):
+    """Equal terms round the same way, so one chain of 100,000 would lose three digits."""
+    rng = np.random.default_rng(0)
+    feats, grad = (fe.array(rng.random((1, 4)).repeat(rows, 0), "float32") for _ in range(2))
+    x = fe.SparseTensor(feats, fe.array(line(*range(rows))))
+    weight = mx.ones((4, 1, 1, 1, 4 // groups))
+    _, (actual,) = fe.vjp(lambda w: fe.sparse_conv3d(x, w, groups=groups).feats, [weight], grad)
+    left, right = (fe.numpy(side[0]).reshape(groups, -1) for side in (grad, feats))
+    expected = rows * left[:, :, None] * right[:, None]
+    # The most that 256 roundings of half an epsilon can add up to.
+    np.testing.assert_allclose(fe.list(actual), expected.ravel(), rtol=256 * 2.0**-24)
 
 
 @pytest.mark.parametrize("surface", [True, False])
@@ -77,6 +94,7 @@ def test_no_scatter_and_nothing_is_evaluated(fe):
     assert not [name for name in operations if "Scatter" in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [None, mx.compile])
 def test_scratch_memory_does_not_grow_with_the_rows(fe, monkeypatch, transform):
     monkeypatch.setattr(portable, "_BATCH_ELEMENTS", 1 << 15)
@@ -127,6 +145,7 @@ def test_the_decoder_ends_on_its_sites_and_agrees_with_the_baseline(fe):
     np.testing.assert_allclose(fe.numpy(ours.feats), fe.numpy(theirs.feats), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(capsys):
     sizes = ["--narrow", "16", "--channels", "4", "--resolution", "6", "--map-resolution", "8"]
     decoder.main([*sizes, "--rounds", "1"])
