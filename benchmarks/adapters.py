@@ -69,8 +69,8 @@ def main() -> None:
             times = race(rivals, options.rounds)
             ratios.append(times["adapter"] / times["native"])
             print_row(name, workload, label, *(each * 1e3 for each in times.values()), ratios[-1])
-    print_header("Measure", "Target", "Geometric mean", "Least", "Greatest")
-    print_summary("Adapter time over native time", "at most 1.05", ratios)
+    print_header("Measure", "Geometric mean", "Least", "Greatest")
+    print_summary("Adapter time over native time", ratios)
 
 
 if __name__ == "__main__":

@@ -26,12 +26,12 @@ COLUMNS = {
     "step": "Forward and backward",
     "plain step": "Plain PyTorch",
 }
-TARGETS = {
-    "forward": ("Forward, over spconv", "2 (mean), 1.3 (least)"),
-    "map": ("Map, over spconv", "4"),
-    "with map": ("Forward with its map, over spconv: up to 128 channels", "3"),
-    "training": ("Forward and backward, over plain PyTorch", "2.5"),
-    "mlx": ("MLX time over PyTorch time", "at most 1.25"),
+SUMMARIES = {
+    "forward": "Forward, over spconv",
+    "map": "Map, over spconv",
+    "with map": "Forward with its map, over spconv: up to 128 channels",
+    "training": "Forward and backward, over plain PyTorch",
+    "mlx": "MLX time over PyTorch time",
 }
 Ratios = dict[str, list[float]]
 
@@ -105,9 +105,9 @@ def main() -> None:
     for name, coords in workloads.items():
         for channels in options.channels:
             measure_layer(name, Layer(coords, channels), options.rounds, ratios)
-    print_header("Measure", "Target", "Geometric mean", "Least", "Greatest")
-    for key, (measure, target) in TARGETS.items():
-        print_summary(measure, target, ratios[key])
+    print_header("Measure", "Geometric mean", "Least", "Greatest")
+    for key, measure in SUMMARIES.items():
+        print_summary(measure, ratios[key])
 
 
 if __name__ == "__main__":

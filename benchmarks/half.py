@@ -47,9 +47,9 @@ def main() -> None:
                 ratios += [times[half] / times["float32"] for half in halves]
             rows.append(ratios)
             print_row(name, channels, *ratios, scratch_share(layers["float16"]))
-    print_header("Time over float32", "Target", "Geometric mean", "Least", "Greatest")
+    print_header("Time over float32", "Geometric mean", "Least", "Greatest")
     for column, values in zip(columns, zip(*rows, strict=True), strict=True):
-        print_summary(column, "at most 1.1", values)
+        print_summary(column, values)
 
 
 if __name__ == "__main__":

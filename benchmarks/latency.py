@@ -68,11 +68,11 @@ def main() -> None:
     print(describe_machine("torch", "numba", "spconv"))
     print(f"{torch.get_num_threads()} threads; {VOXELS} voxels, {CHANNELS} channels, map cached")
     small_layers(options)
-    print_header("First convolution", "Target, s", "Seconds")
+    print_header("First convolution", "Seconds")
     with tempfile.TemporaryDirectory() as cache:
-        print_row("Ever, with compilation", "under 20", first_convolution(cache))
+        print_row("Ever, with compilation", first_convolution(cache))
         later = statistics.median(first_convolution(cache) for _ in range(options.rounds))
-        print_row("Of a later process", "under 2", later)
+        print_row("Of a later process", later)
 
 
 if __name__ == "__main__":

@@ -85,9 +85,9 @@ def main() -> None:
     ]
     print_header("Sites", "Depthwise 3x3x3", "Full 3x3x3", "Speed-up")
     speedups = [depthwise_speedup(sites, x, options.rounds) for sites, x in inputs.items()]
-    print_header("Measure", "Target", "Geometric mean", "Least", "Greatest")
-    print_summary("Resampling or pooling time over a copy's", "at most 3", ratios)
-    print_summary("Depthwise, over full convolution", "3", speedups)
+    print_header("Measure", "Geometric mean", "Least", "Greatest")
+    print_summary("Resampling or pooling time over a copy's", ratios)
+    print_summary("Depthwise, over full convolution", speedups)
 
 
 if __name__ == "__main__":

@@ -67,10 +67,10 @@ def _three_digits(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-def print_summary(measure: str, target: str, ratios: Iterable[float]) -> None:
+def print_summary(measure: str, ratios: Iterable[float]) -> None:
     values = list(ratios)
     if values:
-        print_row(measure, target, statistics.geometric_mean(values), min(values), max(values))
+        print_row(measure, statistics.geometric_mean(values), min(values), max(values))
 
 
 def describe_machine(*packages: str) -> str:

@@ -42,9 +42,9 @@ def main() -> None:
             if layer.operations <= MOST_OPERATIONS:
                 results.append(rates(name, layer, options.rounds))
                 print_row(name, channels, *results[-1])
-    print_header("Share of the dense rate", "Target", "Geometric mean", "Least", "Greatest")
-    print_summary("Forward", "0.85", (forward / dense for forward, _, dense in results))
-    print_summary("Forward and both gradients", "0.9", (step / dense for _, step, dense in results))
+    print_header("Share of the dense rate", "Geometric mean", "Least", "Greatest")
+    print_summary("Forward", (forward / dense for forward, _, dense in results))
+    print_summary("Forward and both gradients", (step / dense for _, step, dense in results))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ LAYER, NETWORK = "--channels 8", "--only tiny --widths 4 8"
 EXPECTED_ROWS = {
     "cpu": (LAYER, "| tiny | 8 |"),
     "rate": (LAYER, "| tiny | 8 |"),
-    "half": (LAYER, "| Forward, bfloat16 | at most 1.1 |"),
+    "half": (LAYER, "\n| Forward and backward, bfloat16 |"),
     "scale": (LAYER, "| Two clusters a million cells apart |"),
     "latency": ("", "| Of a later process |"),
     "layers": (LAYER, "| tiny | Upsample |"),
@@ -36,6 +36,7 @@ def test_the_generated_shell_is_the_stated_one():
     assert len(sphere_shell(64)) == 15192
 
 
+@pytest.mark.slow
 def test_each_benchmark_runs(arguments):
     # In a process of its own, since some import the real spconv.
     script = f"""
@@ -64,6 +65,7 @@ def test_a_wrong_result_stops_a_benchmark(name, arguments, monkeypatch):
         importlib.import_module(f"benchmarks.{name}").main()
 
 
+@pytest.mark.slow
 @on_linux
 def test_every_limit_refuses_under_a_memory_cap():
     output = run_python("from benchmarks import limits; limits.main()", cwd=ROOT)
