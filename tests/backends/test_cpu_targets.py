@@ -96,6 +96,7 @@ def test_every_kernel_is_listed():
         assert {kernel.split()[0] for kernel in kernels} == set(kernel_builders())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["apple", "linux-arm"])
 def test_arm_code_is_vector_code(target):
     tile_rows, converts_float16, code = compile_for(target)
@@ -116,6 +117,7 @@ def test_arm_code_is_vector_code(target):
             assert max(counts) >= 8, kernel
 
 
+@pytest.mark.slow
 def test_baseline_x86_needs_a_helper_only_for_float16_which_it_leaves_to_numpy():
     _, converts_float16, code = compile_for("baseline-x86")
     assert not converts_float16

@@ -25,7 +25,10 @@ from support.metal_emulation import COMPILER, Emulator, emulate_mlx, emulate_tor
 from support.oracle import check_layer, line, random_sites
 from support.strategies import geometries, site_arrays
 
-pytestmark = pytest.mark.skipif(COMPILER is None, reason="the emulator needs Linux and g++")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(COMPILER is None, reason="the emulator needs Linux and g++"),
+]
 
 EMULATE = {"torch": emulate_torch, "mlx": emulate_mlx}
 

@@ -50,6 +50,7 @@ def test_cpu_is_the_default_and_either_can_be_forced(fe, monkeypatch):
         fe.backend_name(x)
 
 
+@pytest.mark.slow
 def test_without_numba_and_the_other_framework(fe):
     rest = """
 import warnings
@@ -68,6 +69,7 @@ with fe.use_backend("cpu"):
     assert output.splitlines() == ["432.0 432.0 portable", "[('BackendWarning', True)]", "True"]
 
 
+@pytest.mark.slow
 def test_without_the_other_framework_or_a_compiler(fe):
     rest = """
 for layer in (fe.SparseReLU(), fe.SparseSiLU(), fe.SparseGELU(), fe.SparseBatchNorm(1)):
@@ -78,6 +80,7 @@ print(work(), fe.backend_name(x))
     assert run_python(script(fe, rest), absent=[other], PATH="") == "432.0 cpu"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_forked_children_after_the_parent_has_convolved():
     forking = """
@@ -157,6 +160,7 @@ print(table.tolist(), jobs.compiled(search._search_kernel).cache_hits, sparse3d_
 """
 
 
+@pytest.mark.slow
 def test_compiled_code_is_cached_and_no_cache_folder_is_needed(tmp_path):
     package = tmp_path / "sparse3d_shared"
     shutil.copytree(
@@ -177,6 +181,7 @@ def test_compiled_code_is_cached_and_no_cache_folder_is_needed(tmp_path):
     assert [cache_hits(blocked), cache_hits(tmp_path), cache_hits(tmp_path)] == [0, 0, 1]
 
 
+@pytest.mark.slow
 def test_kernels_stay_in_bounds_and_run_on_a_baseline_cpu(tmp_path):
     checks = """
 import numpy as np

@@ -42,6 +42,7 @@ def test_a_sound_install_passes(fe, run):
             assert f"| {name} | {dtype} | right |" in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("product", "named"), [("gather_multiply", "output"), ("weight_gradient", "weight gradient")]
 )
@@ -54,6 +55,7 @@ def test_a_slightly_wrong_result_fails(run, cpu, monkeypatch, product, named):
     assert "| portable | float32 | right |" in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "status", "result"),
     [

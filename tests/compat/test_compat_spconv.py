@@ -41,19 +41,13 @@ def values(x):
 
 
 @pytest.fixture
-def searches(monkeypatch):
-    """The kernel geometries of the neighbour tables built so far."""
+def searches(searches):
+    """With no sites left alive by earlier tests, whose maps the adapter would reuse."""
     gc.collect()
-    geometries, between = [], NeighbourTable.between
-
-    def counted(sources, targets, geometry, search):
-        geometries.append(geometry)
-        return between(sources, targets, geometry, search)
-
-    monkeypatch.setattr(NeighbourTable, "between", counted)
-    return geometries
+    return searches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["own weights", "our weights"])
 @pytest.mark.parametrize("name", CASES)
 def test_matches_real_spconv(name, weights):
@@ -64,6 +58,7 @@ def test_matches_real_spconv(name, weights):
     assert ours["dense"].is_contiguous()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(GENERATORS)))
 def test_voxel_generators_match_real_spconv(number):
     settings, real = GENERATORS[number], real_results()
@@ -158,9 +153,17 @@ def test_planning_on_a_device_gives_the_same(monkeypatch):
     expected = [outcome(spconv, name) for name in names]
     monkeypatch.setattr(type(TORCH), "plan_ops", lambda self, like: DevicePlanOps(like.device))
     monkeypatch.setattr(type(TORCH), "version", lambda self, coords: coords._version)
+    planners, between = set(), NeighbourTable.between
+
+    def noted(sources, *rest):
+        planners.add(type(sources.ops))
+        return between(sources, *rest)
+
+    monkeypatch.setattr(NeighbourTable, "between", noted)
     with use_backend("portable"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "indices has duplicate")
         assert_close([outcome(spconv, name) for name in names], expected, atol=1e-4, rtol=0)
+        assert planners == {DevicePlanOps}
         layer = ones("SubMConv3d", 3)
         for inference in (False, True):
             with torch.inference_mode(inference):
@@ -212,6 +215,7 @@ def test_spconv_s_bugs_are_absent():
     assert_close(spconv.SparseSequential(*layers)(line([], [])), torch.zeros(1, 2, 4, 1, 1))
 
 
+@pytest.mark.slow
 def test_a_compiled_model_follows_its_input():
     layers = ones("SubMConv3d", 3), torch.nn.ReLU(), spconv.SparseMaxPool3d(2), spconv.ToDense()
     model = spconv.SparseSequential(*layers)
@@ -267,6 +271,7 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("absent", [[], ["spconv", "cumm"]], ids=["installed", "absent"])
 def test_install_serves_the_names_that_detectors_set_up_with(absent):
     script = """

@@ -38,7 +38,7 @@ def test_collate():
     assert batch["rows"].tolist() == batch["labels"].seqlen.tolist() == [3, 0, 2]
 
 
-@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+@pytest.mark.parametrize("start", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_maps_prepared_in_a_worker_arrive_with_the_batch(searches, start):
     model = sparse3d.SparseUNet(2, 3, (4, 6, 8))
     sizes = [90, 70, 0, 0, 50, 1]
@@ -59,15 +59,22 @@ def test_maps_prepared_in_a_worker_arrive_with_the_batch(searches, start):
     assert searches == []
 
 
-def test_pinning_reaches_the_features_and_keeps_the_sites(monkeypatch):
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
+def test_pinning_reaches_the_features_and_keeps_the_sites(device, monkeypatch):
+    if device == "cpu":  # Memory is pinned only for a GPU, so a recorded copy stands in.
+        copies = []
+
+        def pin(tensor):
+            copies.append(tensor.clone())
+            return copies[-1]
+
+        monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda t: any(t is c for c in copies))
     batch = sample(5)
     pinned = pin_memory(batch)
-    assert pinned["x"].feats.is_pinned() == torch.cuda.is_available()
-    assert pinned["x"].feats.data_ptr() != batch["x"].feats.data_ptr()
+    for key in ("x", "labels"):
+        assert pinned[key].feats.is_pinned() and not batch[key].feats.is_pinned()
+        assert_close(pinned[key].feats, batch[key].feats)
     assert pinned["x"]._sites is batch["x"]._sites
-    assert_close(pinned["labels"].feats, batch["labels"].feats)
 
 
 @pytest.mark.parametrize(("batch", "message"), [(-1, "negative"), (2**40, "int32")])

@@ -32,9 +32,8 @@ def problem(fe):
 
 def close(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
-        assert_allclose(
-            np.array(ours), np.array(theirs), rtol=0, atol=1e-5 * abs(theirs).max().item()
-        )
+        allowed = 1e-5 * abs(theirs).max().item()
+        assert_allclose(np.array(ours), np.array(theirs), 0, allowed, equal_nan=False)
 
 
 @pytest.mark.parametrize("transform", [mx.compile, mx.checkpoint])
@@ -99,7 +98,7 @@ def test_second_derivatives_match_pytorch(backend, both):
     _, expected = pt.vjp(torch_penalty, [pt.array(array) for array in arrays])
     _, actual = ml.vjp(mlx_penalty, [ml.array(array) for array in arrays])
     for ours, theirs in zip(actual, expected, strict=True):
-        assert_allclose(ml.numpy(ours), pt.numpy(theirs), 1e-9)
+        assert_allclose(ml.numpy(ours), pt.numpy(theirs), 1e-9, equal_nan=False)
 
 
 def test_traced_coords_name_the_remedy(fe):
@@ -108,6 +107,7 @@ def test_traced_coords_name_the_remedy(fe):
         mx.compile(lambda coords: layer(fe.SparseTensor(x.feats, coords)).feats)(x.coords)
 
 
+@pytest.mark.slow
 def test_training_lowers_the_loss_and_leaves_statistics_to_the_layer(fe, backend):
     from mlx import optimizers
 

@@ -31,7 +31,10 @@ def values(x):
     return x.feats.flatten().tolist()
 
 
-@pytest.mark.parametrize(("kernel", "stride"), [((3, 1, 3), 1), ((2, 2, 1), 1), ((3, 2, 1), 2)])
+@pytest.mark.parametrize(
+    ("kernel", "stride"),
+    [pytest.param((3, 1, 3), 1, marks=pytest.mark.slow), ((2, 2, 1), 1), ((3, 2, 1), 2)],
+)
 def test_first_and_second_derivatives(backend, device, kernel, stride):
     torch.manual_seed(0)
     coords = torch.from_numpy(random_sites(np.random.default_rng(0), 12, (3, 2, 3))).to(device)

@@ -82,6 +82,7 @@ def test_every_search_equals_brute_force(coords, drawn, offset):
             np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "geometry",

@@ -14,11 +14,16 @@ from support.oracle import assert_accurate, check_layer, random_sites
 from support.strategies import geometries, site_arrays
 
 pytestmark = pytest.mark.usefixtures("backend")
+LARGE_REFERENCES = ("dilated", "five", "growing")  # Their dense convolution takes the time.
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
-@pytest.mark.parametrize("name", GEOMETRIES)
+@pytest.mark.parametrize("name", [slow(n) if n in LARGE_REFERENCES else n for n in GEOMETRIES])
 def test_layers_in_every_precision(fe, name, dtype, inverse):
     kernel, geometry = GEOMETRIES[name]
     coords = random_sites(np.random.default_rng(1), 200)
@@ -28,14 +33,14 @@ def test_layers_in_every_precision(fe, name, dtype, inverse):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("rows", "channels"),
-    [(1, (1, 1)), (2, (3, 17)), (7, (16, 16)), (65, (33, 47)), (90, (300, 5)), (40, (6, 270))],
+    [(1, (1, 1)), (2, (3, 17)), (7, (16, 16)), (65, (33, 47)), slow(90, (300, 5)), (40, (6, 270))],
 )
 def test_sizes_around_the_tiles(fe, rows, channels, dtype):
     coords = random_sites(np.random.default_rng(rows), rows, (4, 4, 4))
     check_layer(fe, coords, channels, 3, dtype=dtype)
 
 
-@pytest.mark.parametrize("name", ["submanifold", "halving"])
+@pytest.mark.parametrize("name", [slow("submanifold"), "halving"])
 def test_enough_rows_for_several_chunks_and_threads(fe, name):
     kernel, geometry = GEOMETRIES[name]
     coords = random_sites(np.random.default_rng(2), 34000, (50, 50, 50), 1)
@@ -50,6 +55,7 @@ def test_groups(fe, channels, groups, inverse):
     check_layer(fe, coords, channels, 2, inverse, groups=groups, stride=2)
 
 
+@pytest.mark.slow
 @given(site_arrays(), geometries(), st.booleans(), st.booleans())
 def test_any_sites_and_geometry(fe, coords, geometry, inverse, declared):
     kernel, options = geometry

@@ -59,7 +59,8 @@ def gradients(fe, name, **options):
 def assert_same(actual, expected):
     assert actual.keys() == expected.keys()
     for key, value in expected.items():
-        assert_allclose(actual[key], value, 0, 1e-4 * max(1, abs(value).max()), err_msg=str(key))
+        allowed = 1e-4 * max(1, abs(value).max())
+        assert_allclose(actual[key], value, 0, allowed, equal_nan=False, err_msg=str(key))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -68,8 +69,15 @@ def test_gradients_agree_across_frameworks(both, name):
 
 
 @pytest.mark.parametrize("name", ["block", "modulated_cross_block"])
-def test_checkpointed_blocks(fe, name):
-    assert_same(gradients(fe, name, use_checkpoint=True), gradients(fe, name))
+def test_checkpointed_blocks_run_again_and_give_the_same(fe, name, monkeypatch):
+    mlp, calls = type(recorded(fe, name)[0].mlp), []
+    call = mlp.__call__
+    monkeypatch.setattr(mlp, "__call__", lambda *args: calls.append(1) or call(*args))
+    expected = gradients(fe, name)
+    plain_calls = len(calls)
+    calls.clear()
+    assert_same(gradients(fe, name, use_checkpoint=True), expected)
+    assert len(calls) > plain_calls
 
 
 @pytest.mark.parametrize("name", CASES)

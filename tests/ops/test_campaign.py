@@ -12,6 +12,7 @@ PROGRAMS = 64
 KINDS_OF_STEP = 40  # All of them, with refusals as one.
 
 
+@pytest.mark.slow
 def test_random_programs_match_the_reference_within_bounds():
     script = f"from campaign.__main__ import main; sys.exit(main(['--count', '{PROGRAMS}']))"
     *kinds, summary = run_python(script).splitlines()
@@ -19,6 +20,7 @@ def test_random_programs_match_the_reference_within_bounds():
     assert len(kinds) == KINDS_OF_STEP
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mirrored", "complaint"), [(True, "The features"), (False, "The gradient")]
 )

@@ -169,6 +169,7 @@ def test_copies(fe, x, duplicate):
     assert fe.list(layer(x)) == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_no_leak_even_without_the_cycle_collector(fe):
     coords = random_sites(np.random.default_rng(0), 300)
     weight = fe.array(np.ones((1, 2, 2, 2, 1)), "float32")
@@ -198,6 +199,7 @@ def test_no_leak_even_without_the_cycle_collector(fe):
     assert held < 1000 * coords.nbytes / 10
 
 
+@pytest.mark.slow
 def test_repeatability(fe):
     rng = np.random.default_rng(0)
     coords = [(0, *cell) for cell in itertools.product(range(8), repeat=3)]

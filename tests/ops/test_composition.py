@@ -83,7 +83,9 @@ def test_networks_agree_across_frameworks(both, build):
         results.append(grads | fe.state(net) | {"output": np.array(fe.list(net(x)))})
     assert results[0].keys() == results[1].keys()
     for key, expected in results[0].items():
-        assert_allclose(results[1][key], expected, rtol=1e-4, atol=1e-5, err_msg=key)
+        assert_allclose(
+            results[1][key], expected, rtol=1e-4, atol=1e-5, equal_nan=False, err_msg=key
+        )
 
 
 def test_unet_equals_a_masked_dense_network(fe):
@@ -165,6 +167,7 @@ class EveryPlan(sparse3d.SparseModule):
         return x + sparse3d.devoxelize(x, x.coords[:, 1:] * 0.9, 1.0, batch=x.coords[:, 0])
 
 
+@pytest.mark.slow
 def test_torch_compile_freezes_no_plan():
     pools = sparse3d.SparseMaxPool3d(3, 2), torch.nn.Tanh(), sparse3d.SparseGlobalAvgPool()
     net = sparse3d.SparseSequential(EveryPlan(), *pools)

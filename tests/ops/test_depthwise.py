@@ -16,7 +16,7 @@ from support.row_oracle import DTYPES, awkward_sites
     ("rows", "channels", "kernel", "options"),
     [
         (0, 2, 3, {}),
-        (90, 64 + 16 + 4 + 3, 3, {}),
+        pytest.param(90, 64 + 16 + 4 + 3, 3, {}, marks=pytest.mark.slow),
         (90, 5, (2, 3, 1), {"stride": 2}),
         (90, 16, 2, {"stride": 2, "inverse": True}),
     ],

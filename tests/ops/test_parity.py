@@ -70,7 +70,7 @@ def test_layers_agree(both, backend, name, arguments, options, rows):
         assert_array_equal(coords_ml, coords_pt)
         assert actual.keys() == expected.keys()
         for key, value in expected.items():
-            assert_allclose(actual[key], value, rtol=1e-5, atol=1e-5, err_msg=key)
+            assert_allclose(actual[key], value, rtol=1e-5, atol=1e-5, equal_nan=False, err_msg=key)
 
 
 # Arguments that only one front end has, or whose defaults differ.

@@ -15,14 +15,34 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+def check_blocks(blocks, filename):
+    """Runs the blocks in turn. They must build a tensor or a layer: an import shows nothing."""
+    namespace = {}
+    for block in blocks:
+        exec(compile(block, filename, "exec"), namespace)
+    kinds = {base for value in namespace.values() for base in type(value).__mro__}
+    assert any(kind.__module__.startswith("sparse3d") for kind in kinds), "nothing is built"
+
+
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for block in python_blocks(page):
-        if "mlx" in INSTALLED or "mlx" not in block:
-            exec(compile(block, str(page), "exec"), namespace)
-    assert any(name.lower().startswith(("sparse", "mlx")) for name in namespace)
+    blocks = [block for block in python_blocks(page) if "mlx" in INSTALLED or "mlx" not in block]
+    if not blocks:
+        pytest.skip("mlx is not installed")
+    check_blocks(blocks, str(page))
+
+
+def test_a_page_that_only_imports_fails():
+    with pytest.raises(AssertionError, match="nothing is built"):
+        check_blocks(["import sparse3d\nfrom sparse3d import SparseTensor, voxelize"], "page")
+
+
+def test_every_python_block_is_found():
+    """An indented fence, or one that says `py`, would never run."""
+    texts = [page.read_text(encoding="utf-8") for page in PAGES]
+    fences = sum(len(re.findall(r"(?i)(?:```|~~~) *py", text)) for text in texts)
+    assert 0 < fences == sum(len(python_blocks(page)) for page in PAGES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -40,7 +60,9 @@ def run_module(module, *arguments):
     return run_python(script, cwd=ROOT)
 
 
-def test_demo_on_a_scan(both, tmp_path):
+@pytest.mark.slow
+def test_demo_on_a_scan(tmp_path):
+    pytest.importorskip("mlx.core")
     laspy = pytest.importorskip("laspy")
     scan = laspy.create()
     scan.x, scan.y, scan.z = np.random.default_rng(0).uniform(0, 10, (3, 2000))

@@ -12,6 +12,7 @@ from support.processes import ROOT, run_python
 PACKAGES = {"sparse3d": ROOT, "sparse3d_mlx": ROOT, "sparse3d_shared": ROOT / "shared"}
 
 
+@pytest.mark.slow
 def test_wheel(tmp_path):
     pytest.importorskip("build")
     source, site = tmp_path / "source", tmp_path / "site"

@@ -9,6 +9,7 @@ from support.processes import ROOT, run_python
 from support.released_interface import breaks, describe
 
 
+@pytest.mark.slow
 def test_every_released_call_still_fits():
     script = """
         import json

@@ -36,6 +36,7 @@ def train(fe, tiles, out, *options):
     trainer.main([str(tiles), str(out), *SMALL, *options])
 
 
+@pytest.mark.slow
 def test_training_learns_and_either_framework_predicts(fe, both, tiles, tmp_path, capsys):
     train(fe, tiles, tmp_path, "--steps", "60")
     assert float(re.search(r"building \S+; mean (\S+)", capsys.readouterr().out)[1]) > 0.85
@@ -54,6 +55,7 @@ def test_training_learns_and_either_framework_predicts(fe, both, tiles, tmp_path
     assert source.read_bytes() == original
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_where_an_unbroken_one_does(fe, tiles, tmp_path, monkeypatch):
     options, batch, steps = ["--steps", "6", "--save-every", "3"], data.augmented_batch, []
     train(fe, tiles, tmp_path / "whole", *options)
@@ -145,10 +147,12 @@ def torchrun(*arguments):
     return run_together(([*launcher, "--master-port", free_port(), *arguments], loopback))
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp_give_the_single_process_gradients(tiles):
     assert torchrun(ROOT / "tests/support/ranks/torch_rank.py", tiles).count("agrees") == 2
 
 
+@pytest.mark.slow
 def test_the_trainer_runs_under_torchrun(tiles, tmp_path):
     options = [*SMALL, "--steps", 3, "--batch-size", 1]
     output = torchrun("-m", "examples.segmentation.train_torch", tiles, tmp_path, *options)
@@ -156,6 +160,7 @@ def test_the_trainer_runs_under_torchrun(tiles, tmp_path):
     assert (tmp_path / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_two_mlx_ranks_average_to_the_single_process_gradients(tiles, tmp_path):
     front_end("mlx")
     hosts, script = (
@@ -166,8 +171,10 @@ def test_two_mlx_ranks_average_to_the_single_process_gradients(tiles, tmp_path):
     run_together((script, {}), *((script, {"MLX_RANK": n, "MLX_HOSTFILE": hosts}) for n in (0, 1)))
     expected = np.load(tmp_path / "0of1.npz")
     for rank in (0, 1):
-        for key, value in np.load(tmp_path / f"{rank}of2.npz").items():
-            assert_allclose(value, expected[key], rtol=1e-4, atol=1e-6, err_msg=key)
+        actual = np.load(tmp_path / f"{rank}of2.npz")
+        assert expected.files and sorted(actual) == sorted(expected)
+        for key, value in expected.items():
+            assert_allclose(actual[key], value, 1e-4, 1e-6, equal_nan=False, err_msg=key)
 
 
 def test_mlx_weights_dtype_and_freezing(tiles, tmp_path):

@@ -74,6 +74,7 @@ SPCONV_TWINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPCONV_TWINS)
 def test_spconv_weights_give_its_outputs(fe, load, name):
     real, model = real_results()["own weights"][name], SPCONV_TWINS[name](fe)
