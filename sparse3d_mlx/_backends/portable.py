@@ -16,7 +16,7 @@ from .._arrays.framework import MLX
 
 _BATCH_ELEMENTS = 1 << 22  # Of a batch's largest array.
 _BATCH_TAPS = 8  # Fewer would leave more rows to a batch, and more sums to add.
-_CHAIN_ROWS = 256  # On a CPU, a product adds its terms one by one, and errs with their number.
+_CHAIN_ROWS = 32  # On a CPU, a product adds its terms one by one, and errs with their number.
 
 _Runs = list[tuple[slice, list[tuple[mx.array, ...]]]]
 

@@ -56,7 +56,7 @@ def test_many_small_tap_batches(fe, monkeypatch, channels, groups, dtype):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-@pytest.mark.parametrize("rows", [256, 257, 1024, 100_000])
+@pytest.mark.parametrize("rows", [32, 33, 256, 100_000])
 def test_a_long_weight_gradient_keeps_its_digits(fe, rows, groups):
     """Equal terms round the same way, so one chain of 100,000 would lose three digits."""
     rng = np.random.default_rng(0)
@@ -66,8 +66,8 @@ def test_a_long_weight_gradient_keeps_its_digits(fe, rows, groups):
     _, (actual,) = fe.vjp(lambda w: fe.sparse_conv3d(x, w, groups=groups).feats, [weight], grad)
     left, right = (fe.numpy(side[0]).reshape(groups, -1) for side in (grad, feats))
     expected = rows * left[:, :, None] * right[:, None]
-    # The most that 256 roundings of half an epsilon can add up to.
-    np.testing.assert_allclose(fe.list(actual), expected.ravel(), rtol=256 * 2.0**-24)
+    # No term meets over 128 roundings: 32 in its chain, and the rest in adding the chains.
+    np.testing.assert_allclose(fe.list(actual), expected.ravel(), rtol=128 * 2.0**-24)
 
 
 @pytest.mark.parametrize("surface", [True, False])
