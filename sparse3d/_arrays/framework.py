@@ -1,6 +1,8 @@
 """PyTorch's side of the shared tensor logic."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,14 +50,12 @@ class _Torch(Framework):
             array = array.prod(axis, keepdims)
         return array
 
-    def attend(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        key_mask: torch.Tensor | None,
-    ) -> torch.Tensor:
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, key_mask)
+    def attend(self, batches: Sequence[tuple[Any, ...]]) -> list[torch.Tensor]:
+        first = batches[0][0]
+        if first.is_mps:  # PyTorch 2.8 to 2.11 silently misread transposed heads there.
+            batches = [(*(each.contiguous() for each in qkv), mask) for *qkv, mask in batches]
+        with _without_cudnn() if first.is_cuda else contextlib.nullcontext():
+            return [torch.nn.functional.scaled_dot_product_attention(*batch) for batch in batches]
 
     def plan_ops(self, like: torch.Tensor) -> PlanOps:
         # Not on MPS, where `unique` and `%` have been wrong above 2^24.
@@ -84,6 +84,21 @@ class _Torch(Framework):
     def version(self, coords: torch.Tensor) -> int | None:
         # On the CPU, contents also show edits through NumPy and `.data`, which no version counts.
         return None if coords.is_cpu else coords._version
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's attention builds a plan for each shape, and every cloud brings new shapes."""
+    switches = torch.backends.cuda
+    # With the memory-efficient kernel off, the user may be relying on cuDNN for masks.
+    if not (switches.cudnn_sdp_enabled() and switches.mem_efficient_sdp_enabled()):
+        yield
+        return
+    switches.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        switches.enable_cudnn_sdp(True)
 
 
 TORCH = _Torch()

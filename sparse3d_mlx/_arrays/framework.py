@@ -1,6 +1,7 @@
 """MLX's side of the shared tensor logic."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -49,11 +50,11 @@ class _Mlx(Framework):
             array = mx.concatenate([blocks.sum(1), array[whole:]])
         return super().reduce(op, array, axes, keepdims)
 
-    def attend(
-        self, query: mx.array, key: mx.array, value: mx.array, key_mask: mx.array | None
-    ) -> mx.array:
-        scale = query.shape[-1] ** -0.5
-        return mx.fast.scaled_dot_product_attention(query, key, value, scale=scale, mask=key_mask)
+    def attend(self, batches: Sequence[tuple[Any, ...]]) -> list[mx.array]:
+        return [
+            mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
+            for q, k, v, mask in batches
+        ]
 
     def to_plan(self, array: mx.array) -> np.ndarray:
         return to_numpy(array)

@@ -83,8 +83,11 @@ class Framework:
         """The "sum", "prod" or "max" over one axis or more."""
         return getattr(self.xp, op)(array, axis=axes, keepdims=keepdims)
 
-    def attend(self, query: Array, key: Array, value: Array, key_mask: Array | None) -> Array:
-        """Fused attention on (batch, H, length, D) arrays. Keys where the mask is true count."""
+    def attend(self, batches: Sequence[tuple[Array, Array, Array, Array | None]]) -> list[Array]:
+        """Fused attention on each (query, key, value, mask of the keys that count).
+
+        The first three are (batch, H, length, D).
+        """
         raise NotImplementedError("NumPy arrays have no attention.")
 
     def plan_ops(self, like: Array) -> PlanOps:

@@ -141,7 +141,9 @@ def _attend(
         (on_device(f"mask {number}", batch.key_mask) for number, batch in enumerate(plan.batches)),
         strict=True,
     )
-    outs = [framework.attend(*each).swapaxes(1, 2).reshape((-1, *row_shape)) for each in operands]
+    outs = [
+        out.swapaxes(1, 2).reshape((-1, *row_shape)) for out in framework.attend(list(operands))
+    ]
     if plan.slot_of_query is None:
         return outs[0] if len(outs) == 1 else xp.concatenate(outs)
     slots = xp.concatenate([*outs, framework.zeros((1, *row_shape), outs[0])])
