@@ -25,6 +25,16 @@ def call_untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return function(*args, **kwargs)
 
 
+def break_graph(reason: str) -> None:
+    """End the graph being compiled, if any. With `fullgraph=True`, the error gives `reason`."""
+    if torch.compiler.is_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(
+            lambda context: context.graph_break(context.get_local("reason").as_python_constant())
+        )
+
+
 def is_transforming() -> bool:
     """Whether forward-mode AD, `torch.func` or `torch.jit.trace` must see each operation."""
     return (

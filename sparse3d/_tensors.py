@@ -10,7 +10,8 @@ from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
 
 from ._arrays.framework import TORCH
-from ._compile.tracing import TorchTracer, explained_if_untraceable
+from ._compile.attributes import make_traceable
+from ._compile.tracing import TorchTracer
 from ._interop.pytree import Structure, pose_as_dataclass, register_pytree
 from ._interop.transport import register_transport
 
@@ -28,10 +29,10 @@ class VarLenTensor(VarLenBase):
 
     __module__ = "sparse3d"  # The name that stored tensors carry.
     _framework = TORCH
-    _with_feats = explained_if_untraceable(VarLenBase._with_feats)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        make_traceable(cls)
         register_pytree(cls)
         register_transport(cls)
 
@@ -140,6 +141,7 @@ def sparse_unbind(input: Sparse, dim: int) -> list[Sparse]:
     return input.unbind(dim)
 
 
+make_traceable(VarLenTensor)
 register_pytree(VarLenTensor)
 pose_as_dataclass(VarLenTensor, "feats", "layout")
 pose_as_dataclass(SparseTensor, "feats", "_structure")

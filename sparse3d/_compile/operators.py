@@ -22,11 +22,14 @@ from .tracing import sites_of
 
 # Schemas are written out, because PyTorch 2.5 cannot infer one from `list[int]`.
 _WHERE = "Tensor coords, SymInt[] kernel, SymInt[] dilation"
+_OPTIONS: dict[str, Any] = {"mutates_args": ()}
+if hasattr(torch.Tag, "cudagraph_unsafe"):  # A replay would skip the search for the map.
+    _OPTIONS["tags"] = (torch.Tag.cudagraph_unsafe,)
 
 
 @torch.library.custom_op(
     "sparse3d::gather_multiply",
-    mutates_args=(),
+    **_OPTIONS,
     schema=f"(Tensor feats, Tensor weight, Tensor? bias, {_WHERE}, bool backwards) -> Tensor",
 )
 def submanifold_product(
@@ -48,7 +51,7 @@ def submanifold_product(
 
 @torch.library.custom_op(
     "sparse3d::weight_gradient",
-    mutates_args=(),
+    **_OPTIONS,
     schema=f"(Tensor outputs, Tensor inputs, {_WHERE}, SymInt groups) -> Tensor",
 )
 def submanifold_weight_gradient(

@@ -2,11 +2,11 @@
 
 import threading
 import weakref
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from sparse3d_shared._core.tracing import Function, Tracer
+from sparse3d_shared._core.tracing import Tracer
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._tensors.coordinates import Coordinates
 
@@ -15,9 +15,6 @@ from .._private import call_untraced
 
 # Enough for every level of a U-Net to find its maps again in the backward pass.
 _RECENT_SITE_SETS = 8
-# The compiler of PyTorch 2.5 cannot follow the copying of an object's attributes.
-TRACES_TENSORS = not torch.__version__.startswith("2.5.")
-_UPGRADE = "PyTorch 2.5 cannot keep sparse3d's tensors in one graph. Upgrade it, or omit fullgraph."
 
 _by_array: weakref.WeakValueDictionary[int, Coordinates] = weakref.WeakValueDictionary()
 _recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
@@ -40,23 +37,6 @@ class TorchTracer(Tracer):
         coordinates.traced_coords = coords
         if not self.is_tracing():
             _by_array[id(coords)] = coordinates
-
-
-def explained_if_untraceable(copy: Function) -> Function:
-    """Where `copy` would break the graph, make the error of `fullgraph=True` give the remedy."""
-
-    def explained(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
-            from torch._dynamo.comptime import comptime
-
-            comptime(_break_graph)
-        return copy(*args)
-
-    return copy if TRACES_TENSORS else cast(Function, explained)
-
-
-def _break_graph(context: Any) -> None:
-    context.graph_break(_UPGRADE)
 
 
 def sites_of(coords: torch.Tensor) -> SiteSet:

@@ -11,7 +11,7 @@ from torch.utils import _pytree
 
 import sparse3d
 from sparse3d import SparseTensor
-from sparse3d._compile.tracing import TRACES_TENSORS
+from sparse3d._compile.attributes import TRACES_TENSORS
 from support.oracle import random_sites
 
 
@@ -110,6 +110,25 @@ def test_one_graph_is_made_or_refused_with_the_remedy(layer):
             compiled(x)
     else:
         assert_close(compiled(x).feats, layer(x).feats)
+
+
+def test_compiled_code_assigns_feats_and_keeps_a_users_attributes():
+    def doubled(x):
+        y = x.replace(x.feats)
+        y.feats, y.stage = 2 * x.feats, 1
+        return y.replace(y.feats + 1)
+
+    x = cloud(20)
+    x.label = "chair"
+    y = torch.compile(doubled, backend="eager", fullgraph=TRACES_TENSORS)(x)
+    assert_close(y.feats, 2 * x.feats + 1)
+    assert (y.label, y.stage) == ("chair", 1)
+
+
+def test_the_operators_stay_out_of_cuda_graphs_where_pytorch_can_be_told():
+    wanted = {tag for name, tag in torch.Tag.__members__.items() if name == "cudagraph_unsafe"}
+    for operator in (torch.ops.sparse3d.gather_multiply, torch.ops.sparse3d.weight_gradient):
+        assert wanted <= set(operator.default.tags)
 
 
 def test_compiled_code_sees_other_coords_and_shares_eager_maps(searches):
