@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from benchmarks import gpu_tiles
-from sparse3d._backends import portable, triton
-from sparse3d._backends.triton import cards, tile_table
-from sparse3d._backends.triton.tiles import choose_tile
+from sparse3d import _triton
+from sparse3d._backends import portable
+from sparse3d._triton import cards, tile_table
+from sparse3d._triton.tiles import choose_tile
 from sparse3d_shared._backends.choice import BackendBroken
 from support.frontends import Torch
 from support.oracle import check_layer, line, random_sites
@@ -33,6 +34,7 @@ def run_with_triton(script, **environment):
     return run_python(script, cwd=ROOT, SPARSE3D_TEST_DEVICE="cpu", **environment)
 
 
+@pytest.mark.slow
 @needs_triton
 def test_kernels_in_the_interpreter():
     tests = [
@@ -48,6 +50,7 @@ def test_kernels_in_the_interpreter():
     assert "skipped" not in run_with_triton(script, TRITON_INTERPRET=1)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942", "gfx1100"])
 def test_kernels_compile(architecture):
@@ -55,6 +58,14 @@ def test_kernels_compile(architecture):
     assert run_with_triton(f"{script}; print('compiled')", TRITON_INTERPRET=0) == "compiled"
 
 
+@pytest.mark.slow
+@needs_triton
+def test_the_real_launcher_accepts_every_kernel():
+    script = "from support.launching import check_launches; check_launches(); print('launched')"
+    assert run_with_triton(script, TRITON_INTERPRET=0) == "launched"
+
+
+@pytest.mark.slow
 @needs_triton
 def test_the_gpu_benchmark_runs():
     script = """
@@ -80,12 +91,13 @@ def test_the_architecture_is_checked_before_triton_loads(monkeypatch, hip, prope
     properties = SimpleNamespace(multi_processor_count=80, **properties)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    monkeypatch.setattr(triton, "card_of", cards.card_of.__wrapped__)
-    monkeypatch.setattr(triton, "_import_backend", lambda: "Triton was asked for")
+    monkeypatch.setattr(_triton, "card_of", cards.card_of.__wrapped__)
+    monkeypatch.setattr(_triton, "_import_planner", lambda: "Triton was asked for")
     with pytest.raises(BackendBroken, match=outcome):
-        triton.load(SimpleNamespace(device=torch.device("cuda", 0)))
+        _triton.load_planner(torch.device("cuda", 0))
 
 
+@pytest.mark.slow
 def test_forcing_it_without_a_gpu_or_without_triton_raises():
     script = """
         import os
