@@ -1,5 +1,7 @@
 """Steps that slide a window: every kind of convolution, and pooling."""
 
+import pickle
+
 import numpy as np
 
 from . import formulas
@@ -81,7 +83,7 @@ def pool(p):
     def call(fe, x):
         return getattr(fe, name)(*geometry, key, site_rule=rule)(x)
 
-    step = Step(f"{op} pool", f"{geometry} {rule} {key}", call, [x], y)
+    step = Step(f"{op} pool", f"{geometry} {rule} {key}", call, [x], y, repeats_on_any_threads=True)
     if y is not None:
         require(len(y.sites) * geometry.taps * x.channels <= MAX_GATHERED)
         table = geometry.padded(rule).table(x.sites, y.sites)
@@ -145,8 +147,9 @@ def _step(p, kind, name, x, y, geometry, scatters, options, onto=None):
     table = y and geometry.table(*((y.sites, x.sites) if scatters else (x.sites, y.sites)))
     taps_used = max(1, (table >= 0).sum() / max(len(y.sites), 1)) if y else 1
     scale = (taps_used * x.channels / groups) ** -0.5
-    parameters = [p.parameter((first, *geometry.kernel, last // groups), x.dtype, scale)]
-    parameters += [p.parameter((channels,), x.dtype)] if p.chance(0.6) else []
+    dtype, is_pickled = p.weight_dtype(x) if y else x.dtype, p.chance(0.3)
+    parameters = [p.parameter((first, *geometry.kernel, last // groups), dtype, scale)]
+    parameters += [p.parameter((channels,), dtype)] if p.chance(0.6) else []
     guides = [] if onto is None or isinstance(onto, np.ndarray) else [onto]
 
     def call(fe, x, *operands):
@@ -158,11 +161,13 @@ def _step(p, kind, name, x, y, geometry, scatters, options, onto=None):
             return getattr(fe, FUNCTIONS[name])(x, *weights, **options, groups=groups, **target)
         sizes = x.shape[1], channels, geometry.kernel
         layer = getattr(fe, name)(*sizes, bias=len(weights) == 2, **options, groups=groups)
+        layer = pickle.loads(pickle.dumps(layer)) if is_pickled else layer
         return with_parameters(layer, *weights)(x, **target)
 
     layouts = [parameter.layout for parameter in parameters]
     details = f"{name} {geometry.kernel} {options} groups={groups} {layouts}"
     step = Step(kind, details, call, [x], parameters=parameters, guides=guides)
+    step.lowers = step.repeats_on_any_threads = True
     if y is not None:
         step.result = y.but(channels=channels)
         step.formula = formulas.convolution(table, len(y.sites), groups, scatters, inputs_first)

@@ -18,9 +18,11 @@ class Formula(NamedTuple):
     exact: Callable
     bound: Callable | None = None
     rounds_once: bool = True  # Whether half precision is kept out of the steps in between.
+    is_curved: bool = False  # Unless linear, or piecewise so, in each operand.
 
 
 SAME = Formula(lambda feats: feats)
+JOINED = Formula(lambda *feats: torch.hstack(feats))
 
 
 def take(feats, rows):
@@ -30,6 +32,12 @@ def take(feats, rows):
 
 def picking(rows):
     return Formula(lambda feats: take(feats, rows))
+
+
+def blend(rows, weights):
+    """For each row of both arrays, the weighted sum of the rows that it names."""
+    weights = torch.from_numpy(weights)[:, :, None]
+    return Formula(lambda feats: (take(feats, rows) * weights).sum(1))
 
 
 def convolution(table, rows, groups, scatters, inputs_first):
@@ -88,11 +96,16 @@ def normalisation(groups, eps):
             (x + mean(x) + size * mean(size * x)) * factor * weight + bias
         )
 
-    return Formula(lambda x, weight, bias: (x - mean(x)) * scale(x) * weight + bias, bound, False)
+    def exact(x, weight, bias):
+        return (x - mean(x)) * scale(x) * weight + bias
+
+    return Formula(exact, bound, rounds_once=False, is_curved=True)
 
 
 def _gate(gate):
-    return Formula(lambda x: x * gate(x), lambda _: lambda x: 2 * x, False)
+    return Formula(
+        lambda x: x * gate(x), lambda _: lambda x: 2 * x, rounds_once=False, is_curved=True
+    )
 
 
 ACTIVATIONS = {

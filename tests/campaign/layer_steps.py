@@ -108,8 +108,9 @@ def normalise(p):
         return with_parameters(layer, weight, bias)(x)
 
     # As a module's own are. With a strided weight, PyTorch's batch norm has a wrong gradient.
+    dtype = p.weight_dtype(x)
     parameters = [
-        p.parameter((x.channels,), x.dtype, 0.5)._replace(layout="contiguous") for _ in "wb"
+        p.parameter((x.channels,), dtype, 0.5)._replace(layout="contiguous") for _ in "wb"
     ]
     return Step(f"{kind} norm", f"{suffix} {count} {training}", call, [x], x, formula, parameters)
 
@@ -122,13 +123,13 @@ def activate(p):
 
 def project(p):
     x, width = p.tensor(), p.choice(p.widths)
-    weight = p.parameter((width, x.channels), x.dtype, x.channels**-0.5)
+    weight = p.parameter((width, x.channels), p.weight_dtype(x), x.channels**-0.5)
 
     def call(fe, x, weight):
         return with_parameters(fe.SparseLinear(weight.shape[1], width, bias=False), weight)(x)
 
     formula = Formula(lambda x, weight: x @ weight.T, None, False)
-    return Step("linear", "", call, [x], x.but(channels=width), formula, [weight])
+    return Step("linear", "", call, [x], x.but(channels=width), formula, [weight], lowers=True)
 
 
 def add_global_pool(p):

@@ -1,5 +1,6 @@
 """A program under construction: its steps, and what each live tensor must look like."""
 
+import hashlib
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class Model:
     array: object = field(default_factory=object)
     family: object = field(default_factory=object)
     name: int = -1  # The number of the step that made it.
+    seed: int = 0  # That step's, which stays the same when others go.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -68,30 +70,70 @@ class Step:
     formula: Formula | None = None  # Of the inputs' features and the parameters.
     parameters: list = field(default_factory=list)
     guides: list = field(default_factory=list)  # Tensors that give only their sites.
+    lowers: bool = False  # Whether autocast makes it work in half precision.
+    is_repeatable: bool = True  # Whether a second call does the same.
+    repeats_on_any_threads: bool = False
     backend: str = "cpu"
+    autocast: str | None = None
+    lowered: str | None = None  # The dtype that autocast gives its operands.
+    penalty: str | None = None  # The loss whose second derivatives are checked.
     inspected: list = field(default_factory=list)  # After the call.
     dropped: list = field(default_factory=list)
 
+    def modes(self):
+        modes = [self.backend, self.autocast and f"{self.autocast} autocast"]
+        return list(filter(None, [*modes, self.penalty and f"{self.penalty} penalty"]))
+
     def __str__(self):
         names = ", ".join(f"t{x.name}" for x in self.inputs + self.guides)
-        text, y = f"{self.kind}({names}) {self.details} [{self.backend}]", self.result
+        text, y = f"{self.kind}({names}) {self.details} [{', '.join(self.modes())}]", self.result
         if y is None:
             return f"refused: {text}"
         return f"t{y.name} = {text} -> {len(y.sites)} x {y.channels} {y.dtype}"
 
 
 class Program(random.Random):
-    """Also the source of its own random choices."""
+    """Also the source of its steps' random choices.
 
-    def __init__(self, seed):
-        super().__init__(seed)
-        self.arrays = np.random.default_rng(seed)
-        self.steps, self.live, self.convolved = [], {}, []
+    Args:
+        drift: The mean of the cotangents. Without one, a long sum hardly grows.
+        edits: Whether all geometry is overwritten between the forward and backward passes.
+    """
+
+    def __new__(cls, *_):  # Python 3.10's takes only a seed.
+        return super().__new__(cls)
+
+    def __init__(self, seed, drift, edits):
+        super().__init__()
+        self.drift, self.edits = drift, edits
+        self.steps, self.live, self.convolved, self.attending = [], {}, [], []
         self.geometries, self.factors, self.widths = [], [], []  # Few, so that caches are hit.
-        self.backends, self.max_rows, self.compares_threads = ("cpu", "portable"), 600, False
+        self.max_rows, self.compares_threads, self.in_adapter = 600, False, False
+        self.begin_step(seed, None)
 
     def __str__(self):
-        return "\n".join(map(str, self.steps))
+        return "\n".join([*map(str, self.steps), f"drift={self.drift} edits={self.edits}"])
+
+    def digest(self):
+        seeds = [step.result.seed for step in self.steps if step.result]
+        return hashlib.sha256(f"{self} {seeds}".encode()).digest()
+
+    def modes(self):
+        modes = [mode for step in self.steps for mode in step.modes()]
+        return modes + ["edits"] * self.edits + ["threads"] * self.compares_threads
+
+    def begin_step(self, seed, autocast):
+        self.seed(seed)
+        self.step_seed, self.autocast = self.getrandbits(64), autocast
+        self.arrays = np.random.default_rng([self.step_seed, 1])
+
+    def lowered(self, dtype):
+        """What a product of `dtype` operands gives in this step."""
+        return self.autocast if self.autocast and dtype == "float32" else dtype
+
+    def weight_dtype(self, x):
+        """Under autocast, parameters stay in float32."""
+        return "float32" if x.dtype == self.autocast else x.dtype
 
     def chance(self, probability):
         return self.random() < probability
@@ -106,21 +148,37 @@ class Program(random.Random):
         lenient = self.chance(0.1)
         found = [x for x in self.live.values() if suits(x) and (lenient or mostly(x))]
         require(found)
-        return found[-1] if self.chance(0.4) else self.choice(found)
+        is_latest, salt = self.chance(0.4), self.getrandbits(64) | 1
+        # Not by position, so that the choice survives when shrinking removes another tensor.
+        return found[-1] if is_latest else min(found, key=lambda x: x.seed * salt % 2**64)
 
-    def parameter(self, shape, dtype, scale=1.0):
+    def parameter(self, shape, dtype, scale=1.0, ties=True):
         values = self.arrays.standard_normal(shape)
-        if self.chance(0.15):  # Ties and zeros.
+        if ties and self.chance(0.15):  # And zeros.
             values = values.round()
         return Parameter(rounded(values * scale, dtype), dtype, self.choice(LAYOUTS))
 
-    def add(self, step):
-        step.backend = self.choice(self.backends)
-        if len(self.live) > 2 and self.chance(0.2):
-            step.dropped.append(self.choice(list(self.live.values())))
-            del self.live[step.dropped[-1].name]
+    def add(self, step, backend="cpu", penalty=None):
+        step.backend = "cpu" if self.compares_threads else backend
+        self.compares_threads &= step.repeats_on_any_threads
         if step.result is not None:
-            step.result = self.live[len(self.steps)] = step.result.but(name=len(self.steps))
+            self._set_modes(step, penalty)
+        if len(self.live) > 2 and self.chance(0.2):
+            step.dropped.append(self.live.pop(self.tensor().name))
+        if step.result is not None:
+            step.result = step.result.but(name=len(self.steps), seed=self.step_seed)
+            self.live[step.result.name] = step.result
         # Not always, since looking at a tensor builds what the next step might wrongly lack.
-        step.inspected = [x for x in self.live.values() if self.chance(0.1)]
+        step.inspected = [x for x in self.live.values() if (x.seed + self.step_seed) % 10 == 0]
         self.steps.append(step)
+
+    def _set_modes(self, step, penalty):
+        dtypes = {each.dtype for each in step.inputs + step.parameters}
+        # PyTorch's own `cat` refuses the other half precision under autocast.
+        if self.autocast and dtypes <= {"float32", "float64", self.autocast}:
+            step.autocast = self.autocast
+            if step.lowers and "float64" not in dtypes:
+                step.lowered, step.result = self.autocast, step.result.but(dtype=self.autocast)
+        # A curved step's penalty runs in float64, which autocast would leave alone.
+        if step.is_repeatable and not (step.formula.is_curved and step.lowered):
+            step.penalty = penalty

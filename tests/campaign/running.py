@@ -1,9 +1,9 @@
-"""Running a program on one framework, and checking all but its numbers."""
+"""Running a program on one subject, and checking all but its numbers."""
 
 import contextlib
+import functools
 import gc
 import os
-import weakref
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,6 +14,8 @@ from numpy.testing import assert_array_equal
 from sparse3d_shared import use_backend
 from support.oracle import rounded
 
+from .penalties import run_penalty
+
 
 class Outcome(NamedTuple):
     """By the name of a step's result."""
@@ -21,74 +23,85 @@ class Outcome(NamedTuple):
     feats: dict
     cotangents: dict  # Of the results that no step reads.
     gradients: dict  # A list, by parameter.
+    penalties: dict
+    survivors: set  # The names of the product's classes whose instances were not freed.
 
 
-def run_program(fe, program, threads):
+def run_program(subject, program, threads):
     steps = [step for step in program.steps if step.result is not None]
-    read = {x.name for step in steps for x in step.inputs}
-    rng, feats, caches = np.random.default_rng(0), {}, []
-    cotangents = {
-        y.name: rounded(rng.standard_normal((len(y.sites), y.channels)), y.dtype)
-        for y in (step.result for step in steps)
-        if y.name not in read
-    }
+    read, cotangents = {x.name for step in steps for x in step.inputs}, {}
+    for y in (step.result for step in steps if step.result.name not in read):
+        noise = np.random.default_rng(y.seed).standard_normal((len(y.sites), y.channels))
+        cotangents[y.name] = rounded(noise + program.drift, y.dtype)
+    outcome = Outcome({}, cotangents, {}, {}, set())
+    with _threads(threads), _noting_survivors(outcome.survivors):
+        found = iter(_gradients(subject, program, steps, outcome))
+    outcome.gradients.update({s.result.name: [next(found) for _ in s.parameters] for s in steps})
+    return outcome
+
+
+def _gradients(subject, program, steps, outcome):
+    fe, cotangents = subject.fe, outcome.cotangents
 
     def whole(*leaves):
-        arrays = _run_steps(fe, program, iter(leaves), feats, caches)
-        cast = torch.Tensor.to if fe.name == "torch" else fe.xp.array.astype
-        return fe.xp.concatenate([cast(arrays[n], fe.xp.float64).reshape(-1) for n in cotangents])
+        arrays = _run_steps(subject, program, iter(leaves), outcome)
+        flat = [subject.cast(arrays[name], "float64").reshape(-1) for name in cotangents]
+        return fe.xp.concatenate(flat)
 
-    with _threads(threads), _no_cycle_collector():
-        leaves = [fe.array(each.values, each.dtype) for step in steps for each in step.parameters]
-        cotangent = fe.array(np.concatenate([each.ravel() for each in cotangents.values()]))
+    leaves = [fe.array(each.values, each.dtype) for step in steps for each in step.parameters]
+    cotangent = fe.array(np.concatenate([each.ravel() for each in cotangents.values()]))
+    try:
         found = fe.vjp(whole, leaves, cotangent)[1]
-        assert [each.dtype for each in found] == [each.dtype for each in leaves]
-        found = iter([fe.numpy(each) for each in found])
-        assert not any(cache() is not None for cache in caches), "A cycle keeps a cache alive."
-    gradients = {step.result.name: [next(found) for _ in step.parameters] for step in steps}
-    return Outcome(feats, cotangents, gradients)
+    finally:
+        subject.lent.clear()
+    assert [each.dtype for each in found] == [each.dtype for each in leaves]
+    return [fe.numpy(each) for each in found]
 
 
-def _run_steps(fe, program, leaves, feats, caches):
-    tensors, arrays = {}, {}
+def _run_steps(subject, program, leaves, outcome):
+    fe, feats, tensors, arrays = subject.fe, outcome.feats, {}, {}
     for step in program.steps:
         with blaming(step), use_backend(step.backend):
             operands = [tensors[x.name] for x in step.inputs + step.guides]
             for values, dtype, layout in step.parameters:
                 array = next(leaves) if step.result else fe.array(values, dtype)
                 operands.append(_laid_out(fe, array, layout))
+            call = functools.partial(_call, subject, step)
             if step.result is None:
-                _expect_refusal(step.call, fe, *operands)
+                _expect_refusal(call, *operands)
             else:
                 name = step.result.name
-                tensors[name] = step.call(fe, *operands)
-                arrays[name], feats[name] = tensors[name].feats, fe.numpy(tensors[name].feats)
-                assert fe.dtype_name(arrays[name]) == step.result.dtype
+                if step.penalty:  # First, so that the step meets the caches that this leaves.
+                    outcome.penalties[name] = run_penalty(subject, step, call, operands, feats)
+                tensors[name] = call(*operands)
+                arrays[name] = subject.feats(tensors[name])
+                feats[name], dtype = fe.numpy(arrays[name]), fe.dtype_name(arrays[name])
+                assert dtype == step.result.dtype, f"The result is {dtype}."
             for x in step.inspected:
-                _inspect(fe, tensors[x.name], x)
+                subject.inspect(tensors[x.name], x)
             for x in step.dropped:
                 del tensors[x.name]
     for name, x in program.live.items():
         with blaming(f"t{name} at the end"):
-            _inspect(fe, tensors[name], x)
-            assert_array_equal(fe.numpy(tensors[name].feats), feats[name], "An input was modified.")
-            caches.append(weakref.ref(tensors[name]._sites.cache))
+            subject.inspect(tensors[name], x)
+            now = fe.numpy(subject.feats(tensors[name]))
+            assert_array_equal(now, feats[name], "An input was modified.")
+    if program.edits:
+        subject.spoil(tensors.values())
     return arrays
 
 
-def _inspect(fe, tensor, model):
-    sites = model.sites
-    assert_array_equal(fe.numpy(tensor.coords), sites.coords.astype(np.int32), strict=True)
-    assert tuple(tensor.shape) == (sites.batch_size, model.channels)
-    assert tuple(tensor.spatial_shape) == sites.spatial_shape
-    assert tensor._scale == model.scale
-    samples = sites.coords[:, 0]
-    assert_array_equal(fe.numpy(tensor.seqlen), np.bincount(samples, minlength=sites.batch_size))
-    assert_array_equal(fe.numpy(tensor.batch_broadcast_map), samples)
-    queries = np.concatenate([sites.coords[:40], sites.coords[:40] ^ np.array([0, 0, 1, 1])])
-    assert_array_equal(
-        fe.numpy(fe.sparse_lookup(tensor, fe.array(queries))), sites.rows_of(queries)
-    )
+def _call(subject, step, *operands):
+    if step.autocast and subject.name == "torch":
+        with torch.autocast("cpu", getattr(torch, step.autocast)):
+            return step.call(subject, *operands)
+    if step.lowered:  # MLX has no autocast, so its users cast.
+        tensors = len(step.inputs + step.guides)
+        operands = [
+            *(x.to(getattr(subject.xp, step.lowered)) for x in operands[:tensors]),
+            *(subject.cast(array, step.lowered) for array in operands[tensors:]),
+        ]
+    return step.call(subject, *operands)
 
 
 def _expect_refusal(call, *operands):
@@ -129,9 +142,20 @@ def _threads(count):
 
 
 @contextlib.contextmanager
-def _no_cycle_collector():
+def _noting_survivors(names):
+    """Objects of the product that hold indices, and that reference counts alone did not free."""
     gc.disable()
     try:
+        gc.collect(0)  # What is made from here on stays in the youngest generation.
         yield
+        names.update(type(each).__name__ for each in gc.get_objects(0) if _holds_indices(each))
     finally:
         gc.enable()
+
+
+def _holds_indices(thing):
+    if not str(type(thing).__module__).startswith("sparse3d"):
+        return False
+    parts = gc.get_referents(thing)
+    parts += [value for part in parts if isinstance(part, dict) for value in part.values()]
+    return any(isinstance(part, np.ndarray) and part.dtype.kind == "i" for part in parts)

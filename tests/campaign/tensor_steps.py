@@ -8,6 +8,7 @@ import itertools
 import math
 import pickle
 import tempfile
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,8 @@ def source(p, sites, channels, dtype, scale=(1, 1, 1)):
 
     corners = [f(coords, 0).tolist() for f in (np.min, np.max)] if len(coords) else None
     details = f"B={sites.batch_size} extent={sites.extent} box={corners} {feats.layout}"
-    return Step("new", details, call, [], Model(sites, channels, dtype, scale), SAME, [feats])
+    y = Model(sites, channels, dtype, scale)
+    return Step("new", details, call, [], y, SAME, [feats], repeats_on_any_threads=True)
 
 
 def twin(p):
@@ -113,7 +115,7 @@ def change_coords(p):
 
     step = Step(how, "", call, [x], x.on(sites), picking(rows))
     if how == "edit coords":
-        step.result = x.but(sites=sites)
+        step.result, step.is_repeatable = x.but(sites=sites), False
         for y in [y for y in p.live.values() if y.family is x.family]:
             if y.array is x.array:
                 p.live[y.name] = y.but(sites=sites)
@@ -138,8 +140,17 @@ def _through_files(fe, x):
 
 
 def _pickled(fe, x):
+    return pickle.loads(pickle.dumps(x))
+
+
+def _sent(fe, x):
+    """As to another process, which in PyTorch takes the maps along."""
+    return pickle.loads(ForkingPickler.dumps(x.clone()))
+
+
+def _saved_by_torch(fe, x):
     if fe.name != "torch":
-        return pickle.loads(pickle.dumps(x))
+        return _pickled(fe, x)
     file = io.BytesIO()
     fe.xp.save(x, file)
     return fe.xp.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -149,6 +160,8 @@ COPIES = {
     "clone": lambda fe, x: x.clone(),
     "deepcopy": lambda fe, x: copy.deepcopy(x),
     "pickle": _pickled,
+    "send": _sent,
+    "torch.save": _saved_by_torch,
     "save and load": _through_files,
 }
 

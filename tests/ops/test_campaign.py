@@ -1,32 +1,77 @@
-"""The first programs of the random campaign, and proof that its checks can fail."""
+"""The first rounds of the random campaign, and proof that its checks can fail."""
+
+import functools
+import re
 
 import pytest
+import torch
 
+import sparse3d
 from campaign.checking import check_program
-from campaign.drawing import draw_program
-from sparse3d_shared._geometry.neighbours import NeighbourMap
+from campaign.machines import FewSites, machine_of, run_round
+from campaign.subjects import Native
 from support.frontends import Torch
 from support.processes import run_python
 
-PROGRAMS = 64
-KINDS_OF_STEP = 40  # All of them, with refusals as one.
+ROUNDS = 25
+KINDS = 0  # Every kind of step, with refusals as one, and every mode.
 
 
 @pytest.mark.slow
 def test_random_programs_match_the_reference_within_bounds():
-    script = f"from campaign.__main__ import main; sys.exit(main(['--count', '{PROGRAMS}']))"
+    arguments = ["--count", str(ROUNDS), "--exit-first", "--no-shrink"]
+    script = f"from campaign.__main__ import main; sys.exit(main({arguments}))"
     *kinds, summary = run_python(script).splitlines()
-    assert summary.startswith(f"{PROGRAMS} programs") and summary.endswith(": 0 failures")
-    assert len(kinds) == KINDS_OF_STEP
+    assert summary.endswith(": 0 failures")
+    assert len(kinds) == KINDS
+
+
+def failure_with(convolution, shrinks=False):
+    """The report of the first round that notices this stand-in for `sparse_conv3d`."""
+    fe = Torch()
+    fe.sparse_conv3d = convolution
+    with pytest.raises(AssertionError) as failure:
+        for seed in (seed for seed in range(ROUNDS) if machine_of(seed) is FewSites):
+            run_round(seed, functools.partial(check_program, Native(fe)), shrinks)
+    return str(failure.value)
+
+
+def wrong_taps(x, weight, *bias, **options):
+    return sparse3d.sparse_conv3d(x, weight.flip(3), *bias, **options)
+
+
+def wrong_gradient(x, weight, *bias, **options):
+    return sparse3d.sparse_conv3d(x, 2 * weight - weight.detach(), *bias, **options)
+
+
+def no_second_derivative(x, weight, *bias, **options):
+    weight = weight.view_as(weight)
+    if weight.requires_grad:
+        weight.register_hook(torch.Tensor.detach)
+    return sparse3d.sparse_conv3d(x, weight, *bias, **options)
+
+
+def cycle(*operands, **options):
+    loop = [sparse3d.sparse_conv3d(*operands, **options)]
+    loop.append(loop)
+    return loop[0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mirrored", "complaint"), [(True, "The features"), (False, "The gradient")]
+    ("fault", "complaint"),
+    [
+        (wrong_gradient, "The gradient"),
+        (no_second_derivative, "Second derivative"),
+        (cycle, "A cycle"),
+    ],
 )
-def test_taps_in_the_wrong_order_are_found(monkeypatch, mirrored, complaint):
-    gathering = NeighbourMap.gathering
-    monkeypatch.setattr(NeighbourMap, "gathering", lambda self: (gathering(self)[0], mirrored))
-    with pytest.raises(AssertionError, match=complaint):
-        for seed in range(PROGRAMS):
-            check_program(Torch(), draw_program(seed))
+def test_a_fault_is_found(fault, complaint):
+    assert complaint in failure_with(fault)
+
+
+@pytest.mark.slow
+def test_a_failure_shrinks():
+    report = failure_with(wrong_taps, shrinks=True)
+    assert "The features" in report
+    assert len(set(re.findall(r"^t\d+ =", report, re.MULTILINE))) == 2, report

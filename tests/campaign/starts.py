@@ -1,17 +1,14 @@
-"""The program of a seed: a long one on few sites, or a short one at the kernels' edges."""
+"""How a program begins: its first tensor, and the few sizes that its steps choose from."""
 
-import contextlib
 import math
 
 import numpy as np
 
 from support.oracle import random_sites
 
-from . import convolution_steps, layer_steps, set_steps, tensor_steps
-from .program import DTYPES, Program, Unsuitable
+from . import spconv_steps, tensor_steps
 from .sites import UNIT, KernelGeometry, Sites, distinct
 
-ALL_STEPS = convolution_steps.STEPS | layer_steps.STEPS | set_steps.STEPS | tensor_steps.STEPS
 # Around the kernels' tiles, panels and blocks, and the taps whose pairs are listed at once.
 EDGE_CHANNELS = (1, 4, 6, 8, 16, 32, 64, 128, 256, 264)
 EDGE_ROWS = (2, 6, 128, 512, 1024, 2048, 4096, 6144)
@@ -21,18 +18,7 @@ EDGE_KERNELS = (
 )
 
 
-def draw_program(seed):
-    p = Program(seed)
-    steps, length = _at_the_edges(p) if seed % 8 == 7 else _on_few_sites(p)
-    for _ in range(50 * length):
-        with contextlib.suppress(Unsuitable):
-            p.add(p.choices(list(steps), list(steps.values()))[0](p))
-        if len(p.steps) > length:
-            break
-    return p
-
-
-def _on_few_sites(p):
+def on_few_sites(p, rows, dtype):
     p.widths = p.sample([1, 2, 3, 4, 8, 17], 2)
     p.factors = [(2, 2, 2), p.triple(1, 2, 3)]
     base, other = _geometry(p, p.triple(1, 2, 3, 3, 4)), _geometry(p, p.triple(1, 2, 3))
@@ -42,23 +28,39 @@ def _on_few_sites(p):
         base._replace(**{name: getattr(other, name)}) for name in p.sample(base._fields, 2)
     ]
     p.geometries += [KernelGeometry(p.factors[0], p.factors[0], p.choice([None, (0, 0, 0)]), UNIT)]
-    rows = p.choice([0, 1, 2, 5, 12, 12, 30, 30, 30, 60, 60, 120])
     sites = _sites(p, rows, p.triple(2, 4, 5, 8))
-    p.add(tensor_steps.source(p, sites, p.choice(p.widths), p.choice(DTYPES[:2] + DTYPES)))
-    # Each program favours some steps, so that rare pairs of them meet.
-    return {step: n * p.choice([0.2, 1, 3]) for step, n in ALL_STEPS.items()}, p.randint(6, 24)
+    p.add(tensor_steps.source(p, sites, p.choice(p.widths), dtype))
 
 
-def _at_the_edges(p):
+def at_the_edges(p, rows, dtype):
     p.widths = [max(1, p.choice(EDGE_CHANNELS) + p.randint(-1, 1)) for _ in range(3)]
     p.geometries = [_geometry(p, p.choice(EDGE_KERNELS)) for _ in range(2)]
     p.geometries += [geometry._replace(stride=UNIT, padding=None) for geometry in p.geometries]
-    p.max_rows, rows = 9000, p.choice(EDGE_ROWS) + p.randint(-1, 1)
-    if p.chance(0.8):
-        p.backends, p.compares_threads = ("cpu",), True
+    p.max_rows, p.compares_threads, rows = 9000, p.chance(0.7), rows + p.randint(-1, 1)
     side = math.ceil((rows / p.choice([0.03, 0.3, 0.9])) ** (1 / 3))
-    p.add(tensor_steps.source(p, _sites(p, rows, (side,) * 3), p.widths[0], p.choice(DTYPES)))
-    return convolution_steps.STEPS, p.randint(1, 3)
+    p.add(tensor_steps.source(p, _sites(p, rows, (side,) * 3), p.widths[0], dtype))
+
+
+def in_spconv(p, rows, dtype):
+    ndim, batch_size = p.choice([3, 3, 3, 2, 1]), p.choice([1, 1, 2, 3])
+
+    def sizes(filler, *choices):
+        return (filler,) * (3 - ndim) + p.triple(*choices)[:ndim]
+
+    p.in_adapter, p.max_rows, p.widths = True, 300, p.sample([1, 2, 3, 4, 8], 2)
+    p.geometries = [
+        KernelGeometry(
+            sizes(1, 1, 2, 3, 3), sizes(1, 1, 2, 2, 3), sizes(0, 0, 1), sizes(1, 1, 1, 2)
+        )
+        for _ in range(3)
+    ]
+    extent, has_duplicates = sizes(1, 3, 4, 5, 8), p.chance(0.5)
+    coords = random_sites(p.arrays, rows, extent, batch_size).astype(np.int64)
+    if has_duplicates:
+        again = p.arrays.integers(0, len(coords), 1 + len(coords) // 3)
+        coords = p.arrays.permutation(np.concatenate([coords, coords[again]]))
+    sites = Sites(coords, batch_size, extent)
+    p.add(spconv_steps.source(p, spconv_steps.SpconvModel(sites, p.widths[0], dtype, ndim=ndim)))
 
 
 def _geometry(p, kernel):
