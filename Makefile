@@ -11,11 +11,10 @@ demo: $(READY)
 	$(if $(SCAN),,$(BIN)/python -m examples.segmentation.generated)
 
 # Idle OpenMP threads must sleep, or the test processes would spin against each other.
-test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+test test-quick: $(READY)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(SELECT) $(ARGS)
 
-test-quick:
-	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
+test-quick: SELECT = -m "not slow"
 
 test-oldest-triton: $(READY) $(OLDEST_TRITON)
 	SPARSE3D_TEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest -n 2 tests/backends/test_triton.py $(ARGS)
