@@ -1,8 +1,7 @@
 """Attention on PyTorch's fused kernel. The logic is in the shared layer."""
 
+from dataclasses import replace
 from typing import Any
-
-from torch import nn
 
 from sparse3d_shared._core.checks import Size
 from sparse3d_shared._layers.attention import AttentionBase, RMSNormBase, RotaryBase
@@ -13,6 +12,7 @@ from sparse3d_shared._ops.attention import (
 )
 
 from ._arrays.framework import TORCH
+from ._layer import Layer
 from ._parts import PARTS
 from ._tensors import SparseTensor
 
@@ -47,18 +47,16 @@ def sparse_windowed_scaled_dot_product_cross_attention(
     return windowed_cross_attention(TORCH, q, kv, *sizes, *shifts)
 
 
-class SparseMultiHeadRMSNorm(RMSNormBase, nn.Module):
+class SparseMultiHeadRMSNorm(RMSNormBase, Layer):
     __doc__ = RMSNormBase.__doc__
     _parts = PARTS
 
 
-class SparseRotaryPositionEmbedder(RotaryBase, nn.Module):
+class SparseRotaryPositionEmbedder(RotaryBase, Layer):
     __doc__ = RotaryBase.__doc__
     _parts = PARTS
 
 
-class SparseMultiHeadAttention(AttentionBase, nn.Module):
+class SparseMultiHeadAttention(AttentionBase, Layer):
     __doc__ = AttentionBase.__doc__
-    _parts = PARTS
-    _rms_norm_class = SparseMultiHeadRMSNorm
-    _rotary_class = SparseRotaryPositionEmbedder
+    _parts = replace(PARTS, rms_norm=SparseMultiHeadRMSNorm, rotary=SparseRotaryPositionEmbedder)

@@ -5,11 +5,12 @@ from torch import nn
 
 from sparse3d_shared._core.checks import checked_int
 
+from ._layer import Layer
 from ._pointwise import check_weight, on_feats
 from ._tensors import Batch, VarLenTensor
 
 
-class SparseBatchNorm(nn.Module):
+class SparseBatchNorm(Layer):
     """`nn.BatchNorm1d`, as the child `bn`, over the rows of all samples.
 
     With fewer than two rows it normalises by its running statistics and leaves them unchanged.

@@ -6,14 +6,13 @@ from typing import Any
 from torch import nn
 
 from sparse3d_shared._layers.sequential import named_layers, run_in_sequence
-from sparse3d_shared._layers.unet import UNetBase, UNetParts
+from sparse3d_shared._layers.unet import UNetBase
 
-from ._batch_norm import SparseBatchNorm
-from ._convolution import SparseConv3d, SparseInverseConv3d
-from ._pointwise import SparseReLU
+from ._layer import Layer
+from ._parts import PARTS
 
 
-class SparseModule(nn.Module):
+class SparseModule(Layer):
     """A base that makes `SparseSequential` hand a module the whole tensor.
 
     Only a module that contains no sparse layer needs it.
@@ -23,7 +22,7 @@ class SparseModule(nn.Module):
         super().__init__()
 
 
-class SparseSequential(nn.Sequential):
+class SparseSequential(Layer, nn.Sequential):
     """Layers in turn: sparse ones on the tensor, and ordinary ones on its features.
 
     A module is sparse if it, or any module inside it, is one of this library's or derives from one.
@@ -47,8 +46,6 @@ class SparseSequential(nn.Sequential):
         return SparseSequential(*super().__mul__(other))
 
 
-class SparseUNet(UNetBase, nn.Module):
+class SparseUNet(UNetBase, Layer):
     __doc__ = UNetBase.__doc__
-    _parts = UNetParts(
-        SparseConv3d, SparseInverseConv3d, SparseBatchNorm, SparseReLU, nn.Module, nn.ModuleList
-    )
+    _parts = PARTS

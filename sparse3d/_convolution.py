@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from sparse3d_shared._core.checks import Size
-from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._layers.convolution import (
     ConvBase,
     ConvSettings,
@@ -22,9 +21,12 @@ from sparse3d_shared._ops.convolution import (
     plan_convolution,
 )
 
+from ._arrays.framework import TORCH
 from ._autograd.products import gather_multiply, is_autocasting
 from ._backends import backend_for
 from ._compile.operators import submanifold_product
+from ._compile.tracing import untraced
+from ._layer import Layer
 from ._tensors import SparseTensor
 
 
@@ -42,7 +44,7 @@ def sparse_conv3d(
     onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
     """`SparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
-    conv = describe("forward", stride, dilation, padding, site_rule, groups)
+    conv = describe(TORCH, "forward", stride, dilation, padding, site_rule, groups)
     return convolve(x, weight, bias, conv, indice_key, onto)
 
 
@@ -58,7 +60,7 @@ def sparse_inverse_conv3d(
     site_rule: str = "covering",
 ) -> SparseTensor:
     """`SparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe("inverse", stride, dilation, None, site_rule, groups)
+    conv = describe(TORCH, "inverse", stride, dilation, None, site_rule, groups)
     return convolve(x, weight, bias, conv, indice_key)
 
 
@@ -75,7 +77,7 @@ def sparse_conv_transpose3d(
     onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
     """`SparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe("transposed", stride, dilation, padding, groups=groups)
+    conv = describe(TORCH, "transposed", stride, dilation, padding, groups=groups)
     return convolve(x, weight, bias, conv, indice_key, onto)
 
 
@@ -137,7 +139,8 @@ def _autocast(operand: Any, dtype: torch.dtype) -> Any:
     return operand.to(dtype) if is_float and operand.dtype != torch.float64 else operand
 
 
-class _Convolution(nn.Module, ConvSettings):
+class _Convolution(ConvSettings, Layer):
+    _framework = TORCH
     _convolve = staticmethod(convolve)
 
     def _make_parameters(self, bias: bool, inverse: bool) -> None:

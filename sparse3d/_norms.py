@@ -12,11 +12,12 @@ from sparse3d_shared._ops.norms import (
 
 from ._arrays.framework import TORCH
 from ._autograd.products import is_autocasting
+from ._layer import Layer
 from ._pointwise import check_weight
 from ._tensors import Batch, VarLenTensor
 
 
-class SparseGroupNorm(nn.GroupNorm):
+class SparseGroupNorm(Layer, nn.GroupNorm):
     """Group norm with biased statistics over all rows of each sample, kept in float32 at least.
 
     Args:
@@ -42,7 +43,7 @@ class SparseGroupNorm32(SparseGroupNorm):
     """`SparseGroupNorm`, which already computes half-precision features in float32."""
 
 
-class SparseLayerNorm(nn.LayerNorm):
+class SparseLayerNorm(Layer, nn.LayerNorm):
     """`nn.LayerNorm` on each row.
 
     Args:

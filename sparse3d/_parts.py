@@ -1,41 +1,38 @@
 """PyTorch's parts for the modules that the shared layer defines."""
 
-from collections.abc import Callable, Sequence
-
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sparse3d_shared._core.framework import Framework
+from sparse3d_shared._layers.parts import Parts
 
 from ._arrays.framework import TORCH
+from ._autograd.row_reduce import reduce_rows
+from ._backends import backend_for
+from ._batch_norm import SparseBatchNorm
+from ._convolution import SparseConv3d, SparseInverseConv3d
 from ._norms import SparseLayerNorm32
-from ._pointwise import SparseGELU, SparseLinear
+from ._pointwise import SparseGELU, SparseLinear, SparseReLU
+from ._tensors import SparseTensor, VarLenTensor
 
-
-class _TorchParts:
-    framework: Framework = TORCH
-
-    def linear(self, in_features: int, out_features: int, bias: bool = True) -> nn.Module:
-        return nn.Linear(in_features, out_features, bias)
-
-    def layer_norm(self, channels: int, affine: bool, eps: float) -> nn.Module:
-        return SparseLayerNorm32(channels, eps, affine)
-
-    def feed_forward(self, channels: int, hidden: int) -> nn.Module:
-        layers = SparseLinear(channels, hidden), SparseGELU("tanh"), SparseLinear(hidden, channels)
-        return nn.Sequential(*layers)
-
-    def modulation(self, channels: int, outputs: int) -> nn.Module:
-        return nn.Sequential(nn.SiLU(), nn.Linear(channels, outputs))
-
-    def parameter(self, shape: Sequence[int], mean: float, std: float) -> nn.Parameter:
-        return nn.Parameter(torch.randn(*shape) * std + mean)
-
-    def checkpoint(
-        self, module: nn.Module, function: Callable[..., torch.Tensor], *arrays: torch.Tensor
-    ) -> torch.Tensor:
-        return checkpoint(function, *arrays, use_reentrant=False)
-
-
-PARTS = _TorchParts()
+PARTS = Parts(
+    framework=TORCH,
+    sparse=SparseTensor,
+    var_len=VarLenTensor,
+    backend_for=backend_for,
+    reduce_rows=reduce_rows,
+    parameter=lambda shape, mean, std: nn.Parameter(torch.randn(*shape) * std + mean),
+    checkpoint=lambda _, function, *arrays: checkpoint(function, *arrays, use_reentrant=False),
+    linear=nn.Linear,
+    silu=nn.SiLU,
+    group=nn.Module,
+    chain=nn.ModuleList,
+    sequence=lambda layers: nn.Sequential(*layers),
+    sparse_linear=SparseLinear,
+    gelu=SparseGELU,
+    relu=SparseReLU,
+    layer_norm=SparseLayerNorm32,
+    batch_norm=SparseBatchNorm,
+    conv=SparseConv3d,
+    inverse_conv=SparseInverseConv3d,
+)

@@ -79,7 +79,7 @@ def devoxelize(
         (P, *C) features; 0 for a point with no voxel to read.
     """
     SparseTensor._check_instance("x", x)
-    return interpolation.devoxelize(reduce_rows, x, points, voxel_size, origin, batch, mode)
+    return interpolation.devoxelize(x, reduce_rows, points, voxel_size, origin, batch, mode)
 
 
 def grid_sample_3d(
@@ -101,4 +101,4 @@ def grid_sample_3d(
     Returns:
         (B, L, C) features; 0 for a position with no voxel to read.
     """
-    return interpolation.grid_sample(reduce_rows, SparseTensor(feats, coords), shape, grid, mode)
+    return interpolation.grid_sample(SparseTensor(feats, coords), reduce_rows, shape, grid, mode)

@@ -9,6 +9,7 @@ from sparse3d_shared._core.checks import check_choice, dtype_mismatch
 
 from ._arrays.framework import TORCH
 from ._autograd.products import is_autocasting
+from ._layer import Layer
 from ._tensors import Batch, VarLenTensor
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -29,7 +30,7 @@ def check_weight(weight: torch.Tensor | None, feats: torch.Tensor, mixes: bool =
         raise dtype_mismatch("weight", weight, feats)
 
 
-class SparseLinear(nn.Linear):
+class SparseLinear(Layer, nn.Linear):
     """`nn.Linear` on each row."""
 
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
@@ -39,21 +40,21 @@ class SparseLinear(nn.Linear):
         return on_feats(input, super().forward)
 
 
-class SparseReLU(nn.ReLU):
+class SparseReLU(Layer, nn.ReLU):
     """`nn.ReLU` on the features."""
 
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         return on_feats(input, super().forward)
 
 
-class SparseSiLU(nn.SiLU):
+class SparseSiLU(Layer, nn.SiLU):
     """`nn.SiLU` on the features."""
 
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         return on_feats(input, super().forward)
 
 
-class SparseGELU(nn.GELU):
+class SparseGELU(Layer, nn.GELU):
     """`nn.GELU` on the features."""
 
     def __init__(self, approximate: str = "none") -> None:
@@ -64,7 +65,7 @@ class SparseGELU(nn.GELU):
         return on_feats(input, super().forward)
 
 
-class SparseActivation(nn.Module):
+class SparseActivation(Layer):
     """Any module or function that keeps the rows, on the features.
 
     Args:

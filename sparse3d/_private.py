@@ -1,21 +1,26 @@
 """Everything private to PyTorch that the library uses, so that a new release breaks one file."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+# The library that has PyTorch's OpenMP runtime among its dependencies.
+EXTENSION_FILE = torch._C.__file__
 
 _frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
 
 
 @torch._disable_dynamo
-def _call_with_dynamo_off(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call_with_dynamo_off(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def call_untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # Switching the compiler off takes time, and seconds if that imports it. Between graphs it
     # is not compiling, but its hook would compile the next function that it sees.
     if torch.compiler.is_dynamo_compiling() or (
@@ -33,6 +38,44 @@ def break_graph(reason: str) -> None:
         comptime(
             lambda context: context.graph_break(context.get_local("reason").as_python_constant())
         )
+
+
+def register_one_leaf(
+    cls: type, name: str, structure_of: Callable[[Any], Any], rebuild: Callable[[Any, Any], Any]
+) -> None:
+    """Make a class a pytree whose one leaf is the attribute `name`."""
+    _pytree.register_pytree_node(
+        cls,
+        lambda x: ([getattr(x, name)], structure_of(x)),
+        lambda leaves, structure: rebuild(structure, *leaves),
+        serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
+        flatten_with_keys_fn=lambda x: (
+            [(_pytree.GetAttrKey(name), getattr(x, name))],
+            structure_of(x),
+        ),
+    )
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def collate_with(samples: list[Any], kind: type, join: Callable[..., Any]) -> Any:
+    """PyTorch's default collation, with `join` for the values of one more type."""
+    from torch.utils.data._utils import collate
+
+    return collate.collate(samples, collate_fn_map=collate.default_collate_fn_map | {kind: join})
+
+
+def pose_as_dataclass(cls: type, *fields: str) -> None:
+    """Name the attributes that hold the class's tensors and that its constructor takes back.
+
+    FSDP and DDP look for a module's tensors in dataclasses but not in pytrees. Finding none, FSDP
+    silently leaves each rank with its own gradients.
+    """
+    model = dataclasses.make_dataclass(cls.__name__, fields, repr=False, eq=False)
+    for name in ("__dataclass_fields__", "__dataclass_params__"):
+        setattr(cls, name, getattr(model, name))
 
 
 def is_transforming() -> bool:

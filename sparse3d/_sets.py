@@ -6,6 +6,7 @@ import torch
 
 from sparse3d_shared._ops import sets
 
+from ._arrays.framework import TORCH
 from ._autograd.row_reduce import reduce_rows
 from ._tensors import SparseTensor
 
@@ -20,7 +21,7 @@ def sparse_prune(x: SparseTensor, mask: SparseTensor | torch.Tensor) -> SparseTe
         mask: A bool (N,) or (N, 1) array, or a tensor of one on the sites of `x`.
     """
     SparseTensor._check_instance("x", x)
-    return sets.prune(reduce_rows, x, mask)
+    return sets.prune(x, reduce_rows, mask)
 
 
 def sparse_union(inputs: Sequence[SparseTensor]) -> list[SparseTensor]:
@@ -32,7 +33,7 @@ def sparse_union(inputs: Sequence[SparseTensor]) -> list[SparseTensor]:
     Args:
         inputs: Tensors of one batch size and scale, with any channels.
     """
-    return sets.union(reduce_rows, sets.checked_list(SparseTensor, inputs))
+    return sets.union(TORCH, reduce_rows, sets.checked_list(SparseTensor, inputs))
 
 
 def sparse_add(x: SparseTensor, y: SparseTensor) -> SparseTensor:
@@ -42,7 +43,7 @@ def sparse_add(x: SparseTensor, y: SparseTensor) -> SparseTensor:
     """
     SparseTensor._check_instance("x", x)
     SparseTensor._check_instance("y", y)
-    return sets.add(reduce_rows, x, y)
+    return sets.add(x, reduce_rows, y)
 
 
 def sparse_lookup(x: SparseTensor, coords: torch.Tensor) -> torch.Tensor:
@@ -57,4 +58,4 @@ def sparse_sort(x: SparseTensor) -> SparseTensor:
     If that moves a row, the result has no link.
     """
     SparseTensor._check_instance("x", x)
-    return sets.sort(reduce_rows, x)
+    return sets.sort(x, reduce_rows)

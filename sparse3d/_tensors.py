@@ -5,15 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparse3d_shared._core.tracing import set_tracer
 from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
 
 from ._arrays.framework import TORCH
 from ._compile.attributes import make_traceable
-from ._compile.tracing import TorchTracer
-from ._interop.pytree import Structure, pose_as_dataclass, register_pytree
+from ._interop.pytree import Structure, register_pytree
 from ._interop.transport import register_transport
+from ._private import pose_as_dataclass
 
 Batch = TypeVar("Batch", bound="VarLenTensor")
 Sparse = TypeVar("Sparse", bound="SparseTensor")
@@ -145,6 +144,5 @@ make_traceable(VarLenTensor)
 register_pytree(VarLenTensor)
 pose_as_dataclass(VarLenTensor, "feats", "layout")
 pose_as_dataclass(SparseTensor, "feats", "_structure")
-set_tracer(TorchTracer())
 # Their stored form is plain values and tensors, so `torch.load` can open it with `weights_only`.
 torch.serialization.add_safe_globals([VarLenTensor, SparseTensor])

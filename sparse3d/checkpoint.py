@@ -1,33 +1,18 @@
 """Models and sparse tensors in safetensors files that MLX can open too."""
 
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from sparse3d_shared._io.checkpoint import FilePath, Files, Metadata, read_user_metadata
 
-from ._model_state import TorchModelState
-from ._tensors import SparseTensor, VarLenTensor
+from ._storage import STORAGE
+from ._tensors import VarLenTensor
 
 __all__ = ["load_tensor", "load_weights", "read_metadata", "save_tensor", "save_weights"]
 
 
-class _TorchFiles(Files):
-    def write(self, path: Path, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
-        # Copies, since safetensors refuses tied weights and strided views.
-        copies = {
-            key: array.detach().to("cpu", copy=True).contiguous() for key, array in arrays.items()
-        }
-        safetensors.torch.save_file(copies, path, metadata)
-
-    def read(self, path: Path) -> dict[str, torch.Tensor]:
-        return {key: mapped.clone() for key, mapped in safetensors.torch.load_file(path).items()}
-
-
-_FILES = _TorchFiles(SparseTensor, VarLenTensor)
+_FILES = Files(STORAGE)
 
 
 def save_weights(model: nn.Module, path: FilePath, metadata: Metadata = None) -> None:
@@ -38,7 +23,7 @@ def save_weights(model: nn.Module, path: FilePath, metadata: Metadata = None) ->
         path: The file, which is replaced if it exists.
         metadata: Strings to keep beside the weights, for `read_metadata`.
     """
-    _FILES.save_weights(TorchModelState(model), path, metadata)
+    _FILES.save_weights(model, path, metadata)
 
 
 def load_weights(model: nn.Module, path: FilePath) -> None:
@@ -47,7 +32,7 @@ def load_weights(model: nn.Module, path: FilePath) -> None:
     Raises:
         ValueError: The file is damaged, or a key or shape differs. The model is then unchanged.
     """
-    _FILES.load_weights(TorchModelState(model), path)
+    _FILES.load_weights(model, path)
 
 
 def save_tensor(x: VarLenTensor, path: FilePath, metadata: Metadata = None) -> None:

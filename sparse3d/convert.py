@@ -3,22 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from sparse3d_shared._io.conversion import ConversionReport, Converter, Rename
-from sparse3d_shared._io.layouts import Unplaceable
 
-from ._model_state import TorchModelState
+from ._storage import STORAGE
 
 __all__ = ["ConversionReport", "load_foreign_weights"]
-
-
-class _TorchConverter(Converter):
-    def other_weight(self, layer: Any, stored: np.ndarray) -> np.ndarray:
-        if hasattr(layer, "conv1x1"):
-            raise Unplaceable("the layer keeps spconv's own layout; use load_state_dict")
-        return stored
 
 
 def load_foreign_weights(
@@ -44,4 +35,4 @@ def load_foreign_weights(
     Raises:
         ValueError: With `strict`, lists every such key. The model is then unchanged.
     """
-    return _TorchConverter(TorchModelState(model), source).load(state_dict, rename, strict)
+    return Converter(STORAGE, model, source).load(state_dict, rename, strict)

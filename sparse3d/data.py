@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.data._utils import collate as _collation
 
+from ._private import collate_with
 from ._tensors import SparseTensor, VarLenTensor, varlen_cat
 
 __all__ = ["collate", "prepare_maps"]
@@ -21,8 +21,7 @@ def collate(samples: Sequence[Any]) -> Any:
     They may be nested in tuples, lists and dicts. Give per-voxel labels as `x.replace(labels)` or
     `VarLenTensor(labels)`, so that they are joined and not stacked.
     """
-    by_type = _collation.default_collate_fn_map | {VarLenTensor: _join}
-    return _collation.collate(list(samples), collate_fn_map=by_type)
+    return collate_with(list(samples), VarLenTensor, _join)
 
 
 def _join(tensors: Sequence[VarLenTensor], **_: Any) -> VarLenTensor:

@@ -1,10 +1,11 @@
 """Transformer blocks on sparse tensors, with TRELLIS.2's arguments and state keys."""
 
-from torch import nn
+from dataclasses import replace
 
 from sparse3d_shared._layers import transformer
 
 from ._attention import SparseMultiHeadAttention
+from ._layer import Layer
 from ._parts import PARTS
 
 __all__ = [
@@ -16,15 +17,13 @@ __all__ = [
 ]
 
 
-class SparseFeedForwardNet(transformer.FeedForwardBase, nn.Module):
+class SparseFeedForwardNet(transformer.FeedForwardBase, Layer):
     __doc__ = transformer.FeedForwardBase.__doc__
     _parts = PARTS
 
 
-class _Block(transformer.BlockStages, nn.Module):
-    _parts = PARTS
-    _attention_class = SparseMultiHeadAttention
-    _feed_forward_class = SparseFeedForwardNet
+class _Block(transformer.BlockStages, Layer):
+    _parts = replace(PARTS, attention=SparseMultiHeadAttention, feed_forward=SparseFeedForwardNet)
 
 
 class SparseTransformerBlock(transformer.BlockBase, _Block):

@@ -1,5 +1,6 @@
 """Attention on MLX's fused kernel. The logic is in the shared layer."""
 
+from dataclasses import replace
 from typing import Any
 
 from sparse3d_shared._core.checks import Size
@@ -53,6 +54,6 @@ class MlxSparseRotaryPositionEmbedder(RotaryBase, Forwarding):
 
 class MlxSparseMultiHeadAttention(AttentionBase, Forwarding):
     __doc__ = AttentionBase.__doc__
-    _parts = PARTS
-    _rms_norm_class = MlxSparseMultiHeadRMSNorm
-    _rotary_class = MlxSparseRotaryPositionEmbedder
+    _parts = replace(
+        PARTS, rms_norm=MlxSparseMultiHeadRMSNorm, rotary=MlxSparseRotaryPositionEmbedder
+    )

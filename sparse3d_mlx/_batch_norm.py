@@ -4,9 +4,11 @@ import mlx.core as mx
 from mlx import nn
 
 from sparse3d_shared._core.checks import checked_int
+from sparse3d_shared._layers.layer import SparseLayer
 
 from ._arrays.framework import MLX
 from ._pointwise import on_feats
+from ._private import set_frozen_keys
 from ._tensors import Batch, MlxVarLenTensor
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -26,7 +28,7 @@ class _BatchNorm(nn.Module):
         self, num_features: int, eps: float, momentum: float | None, affine: bool, track: bool
     ) -> None:
         super().__init__()
-        self._no_grad = _FrozenKeys()
+        set_frozen_keys(self, _FrozenKeys())
         self.num_features = checked_int("num_features", num_features)
         self.eps, self.momentum, self.affine, self.track_running_stats = (
             eps,
@@ -67,7 +69,7 @@ class _BatchNorm(nn.Module):
         return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"
 
 
-class MlxSparseBatchNorm(nn.Module):
+class MlxSparseBatchNorm(nn.Module, SparseLayer):
     """Batch normalisation over the rows of all samples. See `sparse3d.SparseBatchNorm`."""
 
     def __init__(

@@ -4,20 +4,19 @@ from typing import Any
 
 from mlx import nn
 
+from sparse3d_shared._layers.layer import SparseLayer
 from sparse3d_shared._layers.sequential import named_layers, run_in_sequence
-from sparse3d_shared._layers.unet import UNetBase, UNetParts
+from sparse3d_shared._layers.unet import UNetBase
 
-from ._batch_norm import MlxSparseBatchNorm
-from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d
 from ._forwarding import Forwarding
-from ._pointwise import MlxSparseReLU
+from ._parts import PARTS
 
 
-class MlxSparseModule(nn.Module):
+class MlxSparseModule(nn.Module, SparseLayer):
     """A base that makes `MlxSparseSequential` hand a module the whole tensor."""
 
 
-class MlxSparseSequential(nn.Module):
+class MlxSparseSequential(nn.Module, SparseLayer):
     """Sparse layers on the tensor, and ordinary ones on its features.
 
     See `sparse3d.SparseSequential`. Parameter paths have no `layers.`, unlike `nn.Sequential`'s.
@@ -48,6 +47,4 @@ class MlxSparseSequential(nn.Module):
 
 class MlxSparseUNet(UNetBase, Forwarding):
     __doc__ = UNetBase.__doc__
-    _parts = UNetParts(
-        MlxSparseConv3d, MlxSparseInverseConv3d, MlxSparseBatchNorm, MlxSparseReLU, nn.Module, list
-    )
+    _parts = PARTS

@@ -19,6 +19,7 @@ from sparse3d_shared._ops.convolution import (
     plan_convolution,
 )
 
+from ._arrays.framework import MLX
 from ._autograd.products import gather_multiply
 from ._backends import backend_for
 from ._forwarding import Forwarding
@@ -39,7 +40,7 @@ def mlx_sparse_conv3d(
     onto: MlxSparseTensor | mx.array | None = None,
 ) -> MlxSparseTensor:
     """`MlxSparseConv3d` with a given (C_out, Kx, Ky, Kz, C_in / groups) weight."""
-    conv = describe("forward", stride, dilation, padding, site_rule, groups)
+    conv = describe(MLX, "forward", stride, dilation, padding, site_rule, groups)
     return convolve(x, weight, bias, conv, indice_key, onto)
 
 
@@ -55,7 +56,7 @@ def mlx_sparse_inverse_conv3d(
     site_rule: str = "covering",
 ) -> MlxSparseTensor:
     """`MlxSparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe("inverse", stride, dilation, None, site_rule, groups)
+    conv = describe(MLX, "inverse", stride, dilation, None, site_rule, groups)
     return convolve(x, weight, bias, conv, indice_key)
 
 
@@ -72,7 +73,7 @@ def mlx_sparse_conv_transpose3d(
     onto: MlxSparseTensor | mx.array | None = None,
 ) -> MlxSparseTensor:
     """`MlxSparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe("transposed", stride, dilation, padding, groups=groups)
+    conv = describe(MLX, "transposed", stride, dilation, padding, groups=groups)
     return convolve(x, weight, bias, conv, indice_key, onto)
 
 
@@ -98,7 +99,8 @@ def convolve(
     return plan.output(x, gather_multiply(feats, grouped, bias, plan.neighbours, backend))
 
 
-class _Convolution(Forwarding, ConvSettings):
+class _Convolution(ConvSettings, Forwarding):
+    _framework = MLX
     _convolve = staticmethod(convolve)
 
     def _make_parameters(self, bias: bool, inverse: bool) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 from mlx import nn
 
+from sparse3d_shared._layers.layer import SparseLayer
 from sparse3d_shared._ops.norms import (
     check_groups,
     check_row_shape,
@@ -17,7 +18,7 @@ from ._arrays.framework import MLX
 from ._tensors import Batch, MlxVarLenTensor
 
 
-class MlxSparseGroupNorm(nn.Module):
+class MlxSparseGroupNorm(nn.Module, SparseLayer):
     """Group norm over all rows of each sample. See `sparse3d.SparseGroupNorm`."""
 
     def __init__(
@@ -39,7 +40,7 @@ class MlxSparseGroupNorm32(MlxSparseGroupNorm):
     """`MlxSparseGroupNorm`, which already computes half-precision features in float32."""
 
 
-class MlxSparseLayerNorm(nn.Module):
+class MlxSparseLayerNorm(nn.Module, SparseLayer):
     """Layer norm on each row. See `sparse3d.SparseLayerNorm`."""
 
     def __init__(

@@ -1,16 +1,21 @@
 """MLX's parts for the modules that the shared layer defines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
-from sparse3d_shared._core.framework import Framework
+from sparse3d_shared._layers.parts import Parts
 
 from ._arrays.framework import MLX
+from ._autograd.row_reduce import reduce_rows
+from ._backends import backend_for
+from ._batch_norm import MlxSparseBatchNorm
+from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d
 from ._norms import MlxSparseLayerNorm32
-from ._pointwise import MlxSparseGELU, MlxSparseLinear
+from ._pointwise import MlxSparseGELU, MlxSparseLinear, MlxSparseReLU
+from ._tensors import MlxSparseTensor, MlxVarLenTensor
 
 
 class _SiLU(nn.Module):
@@ -20,40 +25,39 @@ class _SiLU(nn.Module):
         return x * mx.sigmoid(x)
 
 
-class _MlxParts:
-    """Sequences are plain lists: `nn.Sequential` would put `layers.` in the parameter paths."""
+def _checkpoint(
+    module: nn.Module, function: Callable[..., mx.array], *arrays: mx.array
+) -> mx.array:
+    def with_parameters(parameters: dict[str, Any], *arrays: mx.array) -> mx.array:
+        # Put back afterwards, or the module would keep the recomputation's stand-ins.
+        current = module.trainable_parameters()
+        module.update(parameters)
+        try:
+            return function(*arrays)
+        finally:
+            module.update(current)
 
-    framework: Framework = MLX
-
-    def linear(self, in_features: int, out_features: int, bias: bool = True) -> nn.Module:
-        return nn.Linear(in_features, out_features, bias)
-
-    def layer_norm(self, channels: int, affine: bool, eps: float) -> nn.Module:
-        return MlxSparseLayerNorm32(channels, eps, affine)
-
-    def feed_forward(self, channels: int, hidden: int) -> list[nn.Module]:
-        widen, narrow = MlxSparseLinear(channels, hidden), MlxSparseLinear(hidden, channels)
-        return [widen, MlxSparseGELU("tanh"), narrow]
-
-    def modulation(self, channels: int, outputs: int) -> list[nn.Module]:
-        return [_SiLU(), nn.Linear(channels, outputs)]
-
-    def parameter(self, shape: Sequence[int], mean: float, std: float) -> mx.array:
-        return mx.random.normal(shape) * std + mean
-
-    def checkpoint(
-        self, module: nn.Module, function: Callable[..., mx.array], *arrays: mx.array
-    ) -> mx.array:
-        def with_parameters(parameters: dict[str, Any], *arrays: mx.array) -> mx.array:
-            # Put back afterwards, or the module would keep the recomputation's stand-ins.
-            current = module.trainable_parameters()
-            module.update(parameters)
-            try:
-                return function(*arrays)
-            finally:
-                module.update(current)
-
-        return mx.checkpoint(with_parameters)(module.trainable_parameters(), *arrays)
+    return mx.checkpoint(with_parameters)(module.trainable_parameters(), *arrays)
 
 
-PARTS = _MlxParts()
+PARTS = Parts(
+    framework=MLX,
+    sparse=MlxSparseTensor,
+    var_len=MlxVarLenTensor,
+    backend_for=backend_for,
+    reduce_rows=reduce_rows,
+    parameter=lambda shape, mean, std: mx.random.normal(shape) * std + mean,
+    checkpoint=_checkpoint,
+    linear=nn.Linear,
+    silu=_SiLU,
+    group=nn.Module,
+    chain=list,
+    sequence=list,  # `nn.Sequential` would put `layers.` in the parameter paths.
+    sparse_linear=MlxSparseLinear,
+    gelu=MlxSparseGELU,
+    relu=MlxSparseReLU,
+    layer_norm=MlxSparseLayerNorm32,
+    batch_norm=MlxSparseBatchNorm,
+    conv=MlxSparseConv3d,
+    inverse_conv=MlxSparseInverseConv3d,
+)

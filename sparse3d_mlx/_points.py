@@ -56,7 +56,7 @@ def mlx_devoxelize(
 ) -> mx.array:
     """Read the features of `x` back at points. See `sparse3d.devoxelize`."""
     MlxSparseTensor._check_instance("x", x)
-    return interpolation.devoxelize(reduce_rows, x, points, voxel_size, origin, batch, mode)
+    return interpolation.devoxelize(x, reduce_rows, points, voxel_size, origin, batch, mode)
 
 
 def mlx_grid_sample_3d(
@@ -70,4 +70,4 @@ def mlx_grid_sample_3d(
 
     See `sparse3d.grid_sample_3d`.
     """
-    return interpolation.grid_sample(reduce_rows, MlxSparseTensor(feats, coords), shape, grid, mode)
+    return interpolation.grid_sample(MlxSparseTensor(feats, coords), reduce_rows, shape, grid, mode)

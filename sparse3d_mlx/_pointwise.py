@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx import nn
 
 from sparse3d_shared._core.checks import check_choice
+from sparse3d_shared._layers.layer import SparseLayer
 
 from ._arrays.framework import MLX
 from ._tensors import Batch, MlxVarLenTensor
@@ -20,7 +21,7 @@ def on_feats(x: Batch, function: Callable[[mx.array], mx.array]) -> Batch:
     return x.replace(function(x.feats))
 
 
-class MlxSparseLinear(nn.Linear):
+class MlxSparseLinear(nn.Linear, SparseLayer):
     """`nn.Linear` on each row."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -33,7 +34,7 @@ class MlxSparseLinear(nn.Linear):
         return on_feats(input, super().__call__)
 
 
-class MlxSparseReLU(nn.Module):
+class MlxSparseReLU(nn.Module, SparseLayer):
     """ReLU on the features. `inplace` has no effect: MLX reuses memory by itself."""
 
     def __init__(self, inplace: bool = False) -> None:
@@ -43,7 +44,7 @@ class MlxSparseReLU(nn.Module):
         return on_feats(input, lambda feats: mx.maximum(feats, 0))
 
 
-class MlxSparseSiLU(nn.Module):
+class MlxSparseSiLU(nn.Module, SparseLayer):
     """SiLU on the features. `inplace` has no effect: MLX reuses memory by itself."""
 
     def __init__(self, inplace: bool = False) -> None:
@@ -53,7 +54,7 @@ class MlxSparseSiLU(nn.Module):
         return on_feats(input, lambda feats: feats * mx.sigmoid(feats))
 
 
-class MlxSparseGELU(nn.Module):
+class MlxSparseGELU(nn.Module, SparseLayer):
     """GELU on the features; `approximate` is "none" or "tanh"."""
 
     def __init__(self, approximate: str = "none") -> None:
@@ -74,7 +75,7 @@ class MlxSparseGELU(nn.Module):
         return (0.5 * x * (1 + gate)).astype(feats.dtype)
 
 
-class MlxSparseActivation(nn.Module):
+class MlxSparseActivation(nn.Module, SparseLayer):
     """Any module or function that keeps the rows, on the features.
 
     Args:

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from sparse3d_shared._ops import sets
 
+from ._arrays.framework import MLX
 from ._autograd.row_reduce import reduce_rows
 from ._tensors import MlxSparseTensor
 
@@ -13,7 +14,7 @@ from ._tensors import MlxSparseTensor
 def mlx_sparse_prune(x: MlxSparseTensor, mask: MlxSparseTensor | mx.array) -> MlxSparseTensor:
     """The rows where a mask is true, in their order. See `sparse3d.sparse_prune`."""
     MlxSparseTensor._check_instance("x", x)
-    return sets.prune(reduce_rows, x, mask)
+    return sets.prune(x, reduce_rows, mask)
 
 
 def mlx_sparse_union(inputs: Sequence[MlxSparseTensor]) -> list[MlxSparseTensor]:
@@ -21,14 +22,14 @@ def mlx_sparse_union(inputs: Sequence[MlxSparseTensor]) -> list[MlxSparseTensor]
 
     See `sparse3d.sparse_union`.
     """
-    return sets.union(reduce_rows, sets.checked_list(MlxSparseTensor, inputs))
+    return sets.union(MLX, reduce_rows, sets.checked_list(MlxSparseTensor, inputs))
 
 
 def mlx_sparse_add(x: MlxSparseTensor, y: MlxSparseTensor) -> MlxSparseTensor:
     """The sum of two tensors on the sites of `sparse_union`. See `sparse3d.sparse_add`."""
     MlxSparseTensor._check_instance("x", x)
     MlxSparseTensor._check_instance("y", y)
-    return sets.add(reduce_rows, x, y)
+    return sets.add(x, reduce_rows, y)
 
 
 def mlx_sparse_lookup(x: MlxSparseTensor, coords: mx.array) -> mx.array:
@@ -43,4 +44,4 @@ def mlx_sparse_lookup(x: MlxSparseTensor, coords: mx.array) -> mx.array:
 def mlx_sparse_sort(x: MlxSparseTensor) -> MlxSparseTensor:
     """The tensor with its rows sorted by (batch, x, y, z). See `sparse3d.sparse_sort`."""
     MlxSparseTensor._check_instance("x", x)
-    return sets.sort(reduce_rows, x)
+    return sets.sort(x, reduce_rows)

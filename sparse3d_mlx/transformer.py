@@ -1,5 +1,7 @@
 """Transformer blocks on sparse tensors, with TRELLIS.2's arguments and state keys."""
 
+from dataclasses import replace
+
 from sparse3d_shared._layers import transformer
 
 from ._attention import MlxSparseMultiHeadAttention
@@ -21,9 +23,9 @@ class MlxSparseFeedForwardNet(transformer.FeedForwardBase, Forwarding):
 
 
 class _Block(transformer.BlockStages, Forwarding):
-    _parts = PARTS
-    _attention_class = MlxSparseMultiHeadAttention
-    _feed_forward_class = MlxSparseFeedForwardNet
+    _parts = replace(
+        PARTS, attention=MlxSparseMultiHeadAttention, feed_forward=MlxSparseFeedForwardNet
+    )
 
 
 class MlxSparseTransformerBlock(transformer.BlockBase, _Block):

@@ -1,6 +1,7 @@
 """PyTorch's side of the shared tensor logic."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,13 @@ import torch
 
 from sparse3d_shared._core.framework import Framework
 from sparse3d_shared._core.plan_ops import HOST, PlanArray, PlanOps
+from sparse3d_shared._tensors.coordinates import Coordinates
 
+from .._private import call_untraced, edit_count
 from .bridge import from_numpy, to_numpy
 from .plan_ops import DevicePlanOps
+
+_by_array: weakref.WeakValueDictionary[int, Coordinates] = weakref.WeakValueDictionary()
 
 
 class _Torch(Framework):
@@ -83,7 +88,25 @@ class _Torch(Framework):
 
     def version(self, coords: torch.Tensor) -> int | None:
         # On the CPU, contents also show edits through NumPy and `.data`, which no version counts.
-        return None if coords.is_cpu else coords._version
+        return None if coords.is_cpu else edit_count(coords)
+
+    is_tracing = staticmethod(torch.compiler.is_compiling)
+    call_untraced = staticmethod(call_untraced)
+
+    def notice(self, coordinates: Coordinates, coords: torch.Tensor | None) -> None:
+        if coords is None:
+            own = coordinates.sites().coords
+            # A storage of its own: the custom operators keep a site set while this one lives.
+            coords = own.clone() if isinstance(own, torch.Tensor) else torch.from_numpy(own)
+        coordinates.traced_coords = coords
+        if not torch.compiler.is_compiling():
+            _by_array[id(coords)] = coordinates
+
+
+def coordinates_of(coords: torch.Tensor) -> Coordinates | None:
+    """Those that this array stands for in a compiled graph, if a tensor still has them."""
+    coordinates = _by_array.get(id(coords))
+    return coordinates if coordinates is not None and coordinates.traced_coords is coords else None
 
 
 @contextlib.contextmanager

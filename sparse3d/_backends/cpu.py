@@ -13,6 +13,7 @@ from sparse3d_shared._backends.cpu.threads import OpenMPThreads
 
 from .._arrays.bridge import to_numpy
 from .._arrays.framework import TORCH
+from .._private import EXTENSION_FILE
 
 # NumPy asks Linux for huge pages from this size on, which makes a fresh output far cheaper to fill.
 _HUGE_PAGE_BYTES = 4 << 20
@@ -26,7 +27,7 @@ def load(device: torch.device) -> Backend:
 
 @functools.cache
 def _instance() -> CpuBackend:
-    threads = OpenMPThreads(torch.get_num_threads, torch._C.__file__)
+    threads = OpenMPThreads(torch.get_num_threads, EXTENSION_FILE)
     return CpuBackend(TORCH, threads, to_numpy, _new_output)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's hooks for `torch.compile`, and how a custom operator finds the sites of its coords."""
+"""Running between compiled graphs, and how a custom operator finds the sites of its coords."""
 
 import threading
 import weakref
@@ -6,44 +6,32 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._core.tracing import Tracer
+from sparse3d_shared._core.tracing import Function, standing_for
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._tensors.coordinates import Coordinates
 
-from .._arrays.framework import TORCH
+from .._arrays.framework import TORCH, coordinates_of
 from .._private import call_untraced
 
 # Enough for every level of a U-Net to find its maps again in the backward pass.
 _RECENT_SITE_SETS = 8
 
-_by_array: weakref.WeakValueDictionary[int, Coordinates] = weakref.WeakValueDictionary()
 _recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
 _recent_lock = threading.RLock()
 
 
-class TorchTracer(Tracer):
-    is_tracing = staticmethod(torch.compiler.is_compiling)
-    call_untraced = staticmethod(call_untraced)
+def untraced(function: Function) -> Function:
+    """The shared layer's decorator, for a function with any arguments."""
 
-    def notice(self, coordinates: Coordinates, coords: Any) -> None:
-        if coordinates.framework is not TORCH:
-            return
-        if coords is None:
-            coords = coordinates.sites().coords
-            # A storage of its own: one that the site set held would never leave `_recent`.
-            coords = (
-                coords.clone() if isinstance(coords, torch.Tensor) else torch.from_numpy(coords)
-            )
-        coordinates.traced_coords = coords
-        if not self.is_tracing():
-            _by_array[id(coords)] = coordinates
+    def shield(*args: Any, **kwargs: Any) -> Any:
+        return call_untraced(function, *args, **kwargs)
+
+    return standing_for(function, shield)
 
 
 def sites_of(coords: torch.Tensor) -> SiteSet:
     """The site set of a sparse tensor with these coords, else of a recent call, else a new one."""
-    coordinates, storage = _by_array.get(id(coords)), coords.untyped_storage()
-    if coordinates is not None and coordinates.traced_coords is not coords:
-        coordinates = None
+    coordinates, storage = coordinates_of(coords), coords.untyped_storage()
     sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
     if coordinates is not None and coordinates.has_sites:
         sites = coordinates.sites()

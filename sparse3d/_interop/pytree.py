@@ -1,12 +1,12 @@
 """The tensor classes as containers that PyTorch can open: pytrees, and dataclasses."""
 
-import dataclasses
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from sparse3d_shared._tensors.varlen import VarLenBase
+
+from .._private import register_one_leaf
 
 
 class Structure:
@@ -39,22 +39,4 @@ class Structure:
 
 
 def register_pytree(cls: type) -> None:
-    """Make `feats` the class's one leaf."""
-    _pytree.register_pytree_node(
-        cls,
-        lambda x: ([x.feats], Structure(x)),
-        lambda leaves, structure: structure.around(*leaves),
-        serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
-        flatten_with_keys_fn=lambda x: ([(_pytree.GetAttrKey("feats"), x.feats)], Structure(x)),
-    )
-
-
-def pose_as_dataclass(cls: type, *fields: str) -> None:
-    """Name the attributes that hold the class's tensors and that its constructor takes back.
-
-    FSDP and DDP look for a module's tensors in dataclasses but not in pytrees. Finding none, FSDP
-    silently leaves each rank with its own gradients.
-    """
-    model = dataclasses.make_dataclass(cls.__name__, fields, repr=False, eq=False)
-    for name in ("__dataclass_fields__", "__dataclass_params__"):
-        setattr(cls, name, getattr(model, name))
+    register_one_leaf(cls, "feats", Structure, Structure.around)

@@ -1,5 +1,6 @@
 """`trellis.modules.sparse`: where the first TRELLIS differs from the native layers."""
 
+import dataclasses
 import enum
 import inspect
 import itertools
@@ -14,6 +15,7 @@ import sparse3d
 from sparse3d_shared._geometry.samples import Samples
 
 from .. import transformer
+from .._layer import Layer
 from ._importer import Modules, named, setter, under
 from ._trellis_convolution import ByBackend
 from ._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
@@ -84,7 +86,7 @@ class SparseDownsample(sparse3d.SparseDownsample):
         return mean.replace((wide * counts / (counts + 1)).to(x.dtype))
 
 
-class SparseSubdivide(nn.Module):
+class SparseSubdivide(Layer):
     """Copies each voxel to its eight children, z fastest."""
 
     def forward(self, x: sparse3d.SparseTensor) -> sparse3d.SparseTensor:
@@ -136,8 +138,8 @@ def _with_old_arguments(native: Any) -> Any:
             self.modulation = 0
 
     namespace = {"__init__": __init__, "__module__": __name__, "__signature__": signature}
-    if hasattr(native, "_attention_class"):
-        namespace["_attention_class"] = staticmethod(_attention_of_block)
+    if native._parts.attention is not None:
+        namespace["_parts"] = dataclasses.replace(native._parts, attention=_attention_of_block)
     return type(native.__name__, (native,), namespace)
 
 

@@ -8,13 +8,15 @@ import torch
 from torch import nn
 
 from sparse3d_shared._core.checks import check_choice
-from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._geometry.kernel_geometry import UNIT
 from sparse3d_shared._io.layouts import torchsparse_weight
 from sparse3d_shared._layers.convolution import ConvSettings, initial_bound
 from sparse3d_shared._ops.convolution import describe
 
 from .. import _convolution as native
+from .._arrays.framework import TORCH
+from .._compile.tracing import untraced
+from .._layer import Layer
 from .._tensors import SparseTensor
 from ._spconv.convolution import SparseConvolution
 
@@ -29,7 +31,7 @@ class _SpconvWeights(SparseConvolution):
         if self.conv1x1:
             return x.replace(self.pointwise(x.feats))
         if self.subm:
-            conv = describe("forward", 1, self.dilation)
+            conv = describe(TORCH, "forward", 1, self.dilation)
             return native.convolve(x, self.weight, self.bias, conv)
         return self._change_sites(x)
 
@@ -41,15 +43,15 @@ class _SpconvWeights(SparseConvolution):
             if sites.link is None:
                 raise ValueError("An inverse convolution must follow a strided one; x has none.")
             undone, weight = sites.link.rule.geometry, self.weight.swapaxes(0, 4)
-            conv = describe("inverse", undone.stride, undone.dilation)
+            conv = describe(TORCH, "inverse", undone.stride, undone.dilation)
             return native.convolve(x, weight, self.bias, conv, self.indice_key)
         # TRELLIS gives spconv the grid that just holds the sites, which clips the output.
         x = x._on(x.feats, sites.variant(sites.spatial_shape, sites.link))
-        conv = describe("forward", self.stride, self.dilation, self.padding)
+        conv = describe(TORCH, "forward", self.stride, self.dilation, self.padding)
         return native.convolve(x, self.weight, self.bias, conv, self.indice_key)
 
 
-class _TorchsparseWeights(nn.Module):
+class _TorchsparseWeights(Layer):
     """torchsparse's submanifold layer: `kernel` is (taps, C_in, C_out), or (C_in, C_out)."""
 
     def __init__(self, layer: ConvSettings, bias: bool) -> None:

@@ -13,7 +13,7 @@ Array = Any
 
 
 class Framework:
-    """Differentiable operations on features, and the way to and from plan arrays.
+    """Operations on features, the way to and from plan arrays, and hooks for a compiler.
 
     Each front end subclasses it. Shared code also calls the functions of `xp` that NumPy, PyTorch
     and MLX spell alike (`concatenate`, `where`, `broadcast_to`, `moveaxis`, `sqrt`, ...).
@@ -113,6 +113,16 @@ class Framework:
     def version(self, coords: Array) -> int | None:
         """A count that grows with each edit in place, or None to compare contents instead."""
         return None
+
+    def is_tracing(self) -> bool:
+        """Whether a compiler is tracing this Python code into a graph."""
+        return False
+
+    def call_untraced(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def notice(self, coordinates: Any, coords: Array | None) -> None:
+        """Learn that `coordinates` has this array, or None if it has only a site set."""
 
 
 NUMPY = Framework()

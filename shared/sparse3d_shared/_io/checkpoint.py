@@ -14,8 +14,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from .._core.checks import type_name
-from .._tensors.varlen import VarLenBase
 from .model_state import ModelState, listed
+from .storage import Storage
 
 FilePath = str | os.PathLike[str]
 Metadata = Mapping[str, str] | None
@@ -27,23 +27,18 @@ _WEIGHTS, _SPARSE, _VARLEN = "weights", "sparse tensor", "varlen tensor"
 
 
 class Files:
-    """Saving and loading. Each front end adds its framework's own reader and writer."""
+    """Saving and loading, through a framework's own reader and writer."""
 
-    def __init__(self, sparse: type[VarLenBase], varlen: type[VarLenBase]) -> None:
-        self._classes = {_SPARSE: sparse, _VARLEN: varlen}
-        self._framework = sparse._framework
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._framework = storage, storage.sparse._framework
+        self._classes = {_SPARSE: storage.sparse, _VARLEN: storage.var_len}
 
-    def write(self, path: Path, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
-        raise NotImplementedError
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """Arrays that no longer depend on the file."""
-        raise NotImplementedError
-
-    def save_weights(self, model: ModelState, path: FilePath, metadata: Metadata) -> None:
+    def save_weights(self, module: Any, path: FilePath, metadata: Metadata) -> None:
+        model = ModelState(self._storage, module)
         self._save(path, model.arrays, {_KIND: _WEIGHTS} | _checked_metadata(metadata))
 
-    def load_weights(self, model: ModelState, path: FilePath) -> None:
+    def load_weights(self, module: Any, path: FilePath) -> None:
+        model = ModelState(self._storage, module)
         _, stored = self._load(path, [_WEIGHTS])
         faults = [f"{key}: not in the file" for key in model.arrays if key not in stored]
         for key, array in stored.items():
@@ -103,7 +98,7 @@ class Files:
             draft.touch()
             # safetensors may make a file that only its owner can read.
             mode = (target if target.is_file() else draft).stat().st_mode
-            self.write(draft, arrays, {_VERSION: FILE_FORMAT} | metadata)
+            self._storage.write(draft, arrays, {_VERSION: FILE_FORMAT} | metadata)
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
             draft.chmod(mode)
@@ -118,7 +113,7 @@ class Files:
                 f"{path} holds {header.get(_KIND)!r}, not {kinds[0]!r}. Open a model's file with "
                 "load_weights and a tensor's with load_tensor."
             )
-        return header, self.read(Path(path))
+        return header, self._storage.read(Path(path))
 
 
 def read_user_metadata(path: FilePath) -> dict[str, str]:

@@ -14,6 +14,7 @@ from .._layers.convolution import ConvSettings
 from .._ops.convolution import describe, rule_of
 from .layouts import SOURCES, Unplaceable, canonical_weight
 from .model_state import ModelState, listed
+from .storage import Storage
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -34,13 +35,11 @@ class ConversionReport:
 
 
 class Converter:
-    """Each front end adds what only its framework knows."""
-
-    def __init__(self, model: ModelState, source: str) -> None:
+    def __init__(self, storage: Storage, module: Any, source: str) -> None:
+        self._model, self._source = ModelState(storage, module), source
         check_choice("source", source, SOURCES)
-        self._model, self._source = model, source
 
-    def to_numpy(self, value: Any) -> np.ndarray:
+    def _to_numpy(self, value: Any) -> np.ndarray:
         """The values of a PyTorch tensor, even where PyTorch is not the framework in use."""
         if hasattr(value, "detach") and hasattr(value, "numpy"):
             value = value.detach().cpu()
@@ -49,10 +48,6 @@ class Converter:
         if not isinstance(value, (np.ndarray, np.generic)) or value.dtype.kind not in "biuf":
             raise Unplaceable(f"is a {type_name(value)}, not an array of numbers")
         return np.asarray(value)
-
-    def other_weight(self, layer: Any, stored: np.ndarray) -> np.ndarray:
-        """The weight of a layer that is no native convolution, from PyTorch's layout."""
-        raise NotImplementedError
 
     def load(self, state: Mapping[str, Any], rename: Rename, strict: bool) -> ConversionReport:
         if not isinstance(state, Mapping):
@@ -103,11 +98,11 @@ class Converter:
         if key not in model.arrays:
             raise Unplaceable("not in the model")
         path, _, name = key.rpartition(".")
-        layer, array = model.layers.get(path), self.to_numpy(value)
+        layer, array = model.layers.get(path), self._to_numpy(model.storage.readable(value))
         if name == "weight" and isinstance(layer, ConvSettings):
             array = self._convolution_weight(layer, array)
         elif name == "weight":
-            array = self.other_weight(layer, array)
+            array = model.storage.other_weight(layer, array)
         elif isinstance(layer, ConvSettings) and array.shape == (1, layer.out_channels):
             array = array[0]  # MinkowskiEngine's bias.
         if fault := model.misfit(key, array.shape, array.dtype.kind == "f"):
@@ -145,7 +140,7 @@ def _geometry_remedy(layer: ConvSettings, source: str) -> str | None:
         return None if agrees or source == "torchsparse" else f"padding={wanted}"
     if kind == "inverse" and stride != UNIT:  # It follows the layer that it undoes.
         return None
-    conv = describe(kind, stride, dilation, layer.padding, layer.site_rule)
+    conv = describe(layer._framework, kind, stride, dilation, layer.padding, layer.site_rule)
     geometry = rule_of(conv, tuple(kernel)).geometry
     floors, unpadded = layer.site_rule == "minkowski", (0, 0, 0)
     tiles = (kernel, geometry.padding, dilation) == (stride, unpadded, UNIT)

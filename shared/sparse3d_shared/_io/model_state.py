@@ -3,24 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._core.framework import Array, Framework
+from .._core.framework import Array
+from .storage import Storage
 
 
 class ModelState:
-    """Each front end subclasses it around its own modules.
+    """A model's contents at one moment.
 
     Attributes:
         arrays: Parameters and statistics, by their dotted paths.
         layers: Modules, by their dotted paths; the model's own is "".
     """
 
-    framework: Framework
-    arrays: dict[str, Array]
-    layers: dict[str, Any]
+    def __init__(self, storage: Storage, model: Any) -> None:
+        self.storage, self.framework, self._model = storage, storage.sparse._framework, model
+        self.arrays, self.layers = storage.contents(model)
 
     def assign(self, arrays: Mapping[str, Array]) -> None:
-        """Copy in arrays that fit, cast to the dtypes and devices that the model has."""
-        raise NotImplementedError
+        self.storage.assign(self._model, self.arrays, arrays)
 
     def misfit(self, key: str, shape: Sequence[int], is_floating: bool) -> str | None:
         """Why such an array cannot go under `key`, if it cannot."""

@@ -81,8 +81,6 @@ class AttentionBase:
     """
 
     _parts: ClassVar[Parts]
-    _rms_norm_class: ClassVar[type]
-    _rotary_class: ClassVar[type]
 
     def __init__(
         self,
@@ -112,11 +110,11 @@ class AttentionBase:
             self.to_q = self._parts.linear(channels, channels, qkv_bias)
             self.to_kv = self._parts.linear(self.ctx_channels, 2 * channels, qkv_bias)
         if qk_rms_norm:
-            self.q_rms_norm = self._rms_norm_class(self.head_dim, num_heads)
-            self.k_rms_norm = self._rms_norm_class(self.head_dim, num_heads)
+            self.q_rms_norm = self._parts.rms_norm(self.head_dim, num_heads)
+            self.k_rms_norm = self._parts.rms_norm(self.head_dim, num_heads)
         self.to_out = self._parts.linear(channels, channels)
         if use_rope:
-            self.rope = self._rotary_class(self.head_dim, rope_freq=rope_freq)
+            self.rope = self._parts.rotary(self.head_dim, rope_freq=rope_freq)
 
     def forward(self, x: Any, context: Any = None) -> Any:
         if self._type == "self":

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from .._core.checks import Size, checked_int, checked_triple
+from .._core.framework import Framework
 from .._geometry.kernel_geometry import UNIT
 from .._ops.convolution import Kind, describe, rule_of
 
@@ -13,6 +14,7 @@ class ConvSettings:
     """The arguments of a convolution layer, checked."""
 
     _kind: ClassVar[Kind]
+    _framework: ClassVar[Framework]
     _convolve: Any  # The front end's `convolve`.
     weight: Any
     bias: Any
@@ -32,7 +34,7 @@ class ConvSettings:
         groups: int,
         site_rule: str = "covering",
     ) -> None:
-        conv = describe(self._kind, stride, dilation, padding, site_rule, groups)
+        conv = describe(self._framework, self._kind, stride, dilation, padding, site_rule, groups)
         self.kernel_size = rule_of(conv, checked_triple("kernel_size", kernel_size)).geometry.kernel
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
@@ -84,7 +86,13 @@ class ConvBase(ConvSettings):
 
     def forward(self, x: Any, onto: Any = None) -> Any:
         conv = describe(
-            "forward", self.stride, self.dilation, self.padding, self.site_rule, self.groups
+            self._framework,
+            "forward",
+            self.stride,
+            self.dilation,
+            self.padding,
+            self.site_rule,
+            self.groups,
         )
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key, onto)
 
@@ -111,7 +119,15 @@ class InverseConvBase(ConvSettings):
         self._make_parameters(bias, inverse=True)
 
     def forward(self, x: Any) -> Any:
-        conv = describe("inverse", self.stride, self.dilation, None, self.site_rule, self.groups)
+        conv = describe(
+            self._framework,
+            "inverse",
+            self.stride,
+            self.dilation,
+            None,
+            self.site_rule,
+            self.groups,
+        )
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key)
 
 
@@ -138,7 +154,14 @@ class TransposedConvBase(ConvSettings):
         self._make_parameters(bias, inverse=True)
 
     def forward(self, x: Any, onto: Any = None) -> Any:
-        conv = describe("transposed", self.stride, self.dilation, self.padding, groups=self.groups)
+        conv = describe(
+            self._framework,
+            "transposed",
+            self.stride,
+            self.dilation,
+            self.padding,
+            groups=self.groups,
+        )
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key, onto)
 
 

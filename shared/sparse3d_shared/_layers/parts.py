@@ -1,28 +1,49 @@
 """What a module written once needs from a front end."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
+from .._backends.choice import Backend
+from .._backends.row_reduce import ReduceRows
 from .._core.framework import Array, Framework
+from .._tensors.sparse import SparseBase
+from .._tensors.varlen import VarLenBase
 
 
-class Parts(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """A front end's tensor classes, kernels and makers of child modules."""
+
     framework: Framework
+    sparse: type[SparseBase]
+    var_len: type[VarLenBase]
+    backend_for: Callable[[Array], Backend]
+    reduce_rows: ReduceRows
 
-    def linear(self, in_features: int, out_features: int, bias: bool = True) -> Any:
-        """The framework's own linear module, on dense arrays."""
+    # From (shape, mean, std), a parameter drawn from a normal distribution.
+    parameter: Callable[[Sequence[int], float, float], Array]
+    # From (module, function, *arrays), `function(*arrays)`, recomputed for its gradient.
+    checkpoint: Callable[..., Array]
 
-    def layer_norm(self, channels: int, affine: bool, eps: float) -> Any:
-        """A `SparseLayerNorm32`."""
+    # The framework's own modules, on dense arrays.
+    linear: Callable[..., Any]
+    silu: Callable[[], Any]
+    group: Callable[[], Any]  # An empty module, to hold named children.
+    chain: Callable[[list[Any]], Any]  # Children at the parameter paths 0, 1, ...
+    sequence: Callable[[list[Any]], Any]  # The same, and callable in PyTorch.
 
-    def feed_forward(self, channels: int, hidden: int) -> Any:
-        """Sparse linear, tanh GELU and linear layers, at the parameter paths 0, 1 and 2."""
+    # This library's modules, with their public arguments.
+    sparse_linear: Callable[..., Any]
+    gelu: Callable[..., Any]
+    relu: Callable[..., Any]
+    layer_norm: Callable[..., Any]  # Computes in float32.
+    batch_norm: Callable[..., Any]
+    conv: Callable[..., Any]
+    inverse_conv: Callable[..., Any]
 
-    def modulation(self, channels: int, outputs: int) -> Any:
-        """A dense SiLU and linear layer, at the parameter paths 0 and 1."""
-
-    def parameter(self, shape: Sequence[int], mean: float, std: float) -> Array:
-        """A parameter drawn from a normal distribution."""
-
-    def checkpoint(self, module: Any, function: Callable[..., Array], *arrays: Array) -> Array:
-        """`function(*arrays)`, which uses the module's parameters, recomputed for its gradient."""
+    # These are made of parts themselves, so their files add them with `dataclasses.replace`.
+    rms_norm: Any = None
+    rotary: Any = None
+    attention: Any = None
+    feed_forward: Any = None

@@ -5,20 +5,20 @@ from typing import Any
 
 from .._core.checks import type_name
 from .._tensors.varlen import VarLenBase
+from .layer import SparseLayer
 
 
 def run_in_sequence(layers: Iterable[Any], x: Any) -> Any:
     for layer in layers:
-        if isinstance(x, VarLenBase) and not any(map(_is_ours, layer.modules())):
+        if isinstance(x, VarLenBase) and not _takes_tensors(layer):
             x = x.replace(layer(x.feats))
         else:
             x = layer(x)
     return x
 
 
-def _is_ours(module: Any) -> bool:
-    packages = (base.__module__.partition(".")[0] for base in type(module).__mro__)
-    return any(package in ("sparse3d", "sparse3d_mlx") for package in packages)
+def _takes_tensors(layer: Any) -> bool:
+    return any(isinstance(module, SparseLayer) for module in layer.modules())
 
 
 def named_layers(arguments: Sequence[Any], module_type: type) -> dict[str, Any]:

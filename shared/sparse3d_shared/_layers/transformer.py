@@ -25,7 +25,9 @@ class FeedForwardBase:
     def __init__(self, channels: int, mlp_ratio: float = 4.0) -> None:
         super().__init__()
         hidden = int(checked_int("channels", channels) * mlp_ratio)
-        self.mlp = self._parts.feed_forward(channels, checked_int("channels * mlp_ratio", hidden))
+        parts, hidden = self._parts, checked_int("channels * mlp_ratio", hidden)
+        widen, narrow = parts.sparse_linear(channels, hidden), parts.sparse_linear(hidden, channels)
+        self.mlp = parts.sequence([widen, parts.gelu("tanh"), narrow])
 
     def forward(self, x: Any) -> Any:
         for layer in self.mlp:
@@ -37,46 +39,49 @@ class BlockStages:
     """Pre-norm residual stages: self-attention, cross-attention if there is a context, an MLP."""
 
     _parts: ClassVar[Parts]
-    _attention_class: ClassVar[type]
-    _feed_forward_class: ClassVar[type]
     _is_cross: ClassVar[bool] = False
     _is_modulated: ClassVar[bool] = False
 
-    def _build(self, settings: dict[str, Any]) -> None:
-        """Make the children from the constructor's arguments, by name."""
+    def _build(
+        self,
+        channels: int,
+        num_heads: int,
+        mlp_ratio: float,
+        *,
+        use_checkpoint: bool,
+        qkv_bias: bool,
+        ln_affine: bool = False,
+        share_mod: bool = False,
+        ctx_channels: int | None = None,
+        qk_rms_norm_cross: bool = False,
+        **self_attention: Any,
+    ) -> None:
         super().__init__()
-        parts, channels = self._parts, settings["channels"]
-        self.channels, self.use_checkpoint = channels, settings["use_checkpoint"]
-        affine = settings.get("ln_affine", False)
-        self.norm1 = parts.layer_norm(channels, affine, _NORM_EPS)
+        parts, self.channels, self.use_checkpoint = self._parts, channels, use_checkpoint
+        self.norm1 = parts.layer_norm(channels, _NORM_EPS, ln_affine)
         self.norm2 = parts.layer_norm(
-            channels, affine or (self._is_cross and self._is_modulated), _NORM_EPS
+            channels, _NORM_EPS, ln_affine or (self._is_cross and self._is_modulated)
         )
         if self._is_cross:
-            self.norm3 = parts.layer_norm(channels, affine, _NORM_EPS)
+            self.norm3 = parts.layer_norm(channels, _NORM_EPS, ln_affine)
 
-        common = {name: settings[name] for name in ("channels", "num_heads", "qkv_bias")}
-        own = ("attn_mode", "window_size", "shift_window", "use_rope", "rope_freq", "qk_rms_norm")
-        attention = self._attention_class(
-            **common, **{n: settings[n] for n in own if n in settings}
-        )
+        common = {"channels": channels, "num_heads": num_heads, "qkv_bias": qkv_bias}
+        attention = parts.attention(**common, **self_attention)
         if self._is_cross:
             self.self_attn = attention
-            self.cross_attn = self._attention_class(
-                **common,
-                ctx_channels=settings["ctx_channels"],
-                type="cross",
-                qk_rms_norm=settings["qk_rms_norm_cross"],
+            self.cross_attn = parts.attention(
+                **common, ctx_channels=ctx_channels, type="cross", qk_rms_norm=qk_rms_norm_cross
             )
         else:
             self.attn = attention
-        self.mlp = self._feed_forward_class(channels, settings["mlp_ratio"])
+        self.mlp = parts.feed_forward(channels, mlp_ratio)
         if self._is_modulated:
-            self.share_mod = settings["share_mod"]
-            if self.share_mod:
+            self.share_mod = share_mod
+            if share_mod:
                 self.modulation = parts.parameter((6 * channels,), 0, channels**-0.5)
             else:
-                self.adaLN_modulation = parts.modulation(channels, 6 * channels)
+                layers = [parts.silu(), parts.linear(channels, 6 * channels)]
+                self.adaLN_modulation = parts.sequence(layers)
 
     def _run(self, x: Any, **others: Any) -> Any:
         VarLenBase._check_instance("x", x)
@@ -143,7 +148,20 @@ class BlockBase(BlockStages):
         qkv_bias: bool = True,
         ln_affine: bool = False,
     ) -> None:
-        self._build(locals())
+        self._build(
+            channels,
+            num_heads,
+            mlp_ratio,
+            attn_mode=attn_mode,
+            window_size=window_size,
+            shift_window=shift_window,
+            use_checkpoint=use_checkpoint,
+            use_rope=use_rope,
+            rope_freq=rope_freq,
+            qk_rms_norm=qk_rms_norm,
+            qkv_bias=qkv_bias,
+            ln_affine=ln_affine,
+        )
 
     def forward(self, x: Any) -> Any:
         return self._run(x)
@@ -173,7 +191,21 @@ class CrossBlockBase(BlockStages):
         qkv_bias: bool = True,
         ln_affine: bool = False,
     ) -> None:
-        self._build(locals())
+        self._build(
+            channels,
+            num_heads,
+            mlp_ratio,
+            ctx_channels=ctx_channels,
+            attn_mode=attn_mode,
+            window_size=window_size,
+            shift_window=shift_window,
+            use_checkpoint=use_checkpoint,
+            use_rope=use_rope,
+            qk_rms_norm=qk_rms_norm,
+            qk_rms_norm_cross=qk_rms_norm_cross,
+            qkv_bias=qkv_bias,
+            ln_affine=ln_affine,
+        )
 
     def forward(self, x: Any, context: Any) -> Any:
         return self._run(x, context=context)
@@ -203,7 +235,20 @@ class ModulatedBlockBase(BlockStages):
         qkv_bias: bool = True,
         share_mod: bool = False,
     ) -> None:
-        self._build(locals())
+        self._build(
+            channels,
+            num_heads,
+            mlp_ratio,
+            attn_mode=attn_mode,
+            window_size=window_size,
+            shift_window=shift_window,
+            use_checkpoint=use_checkpoint,
+            use_rope=use_rope,
+            rope_freq=rope_freq,
+            qk_rms_norm=qk_rms_norm,
+            qkv_bias=qkv_bias,
+            share_mod=share_mod,
+        )
 
     def forward(self, x: Any, mod: Array) -> Any:
         return self._run(x, mod=mod)
@@ -234,7 +279,22 @@ class ModulatedCrossBlockBase(BlockStages):
         qkv_bias: bool = True,
         share_mod: bool = False,
     ) -> None:
-        self._build(locals())
+        self._build(
+            channels,
+            num_heads,
+            mlp_ratio,
+            ctx_channels=ctx_channels,
+            attn_mode=attn_mode,
+            window_size=window_size,
+            shift_window=shift_window,
+            use_checkpoint=use_checkpoint,
+            use_rope=use_rope,
+            rope_freq=rope_freq,
+            qk_rms_norm=qk_rms_norm,
+            qk_rms_norm_cross=qk_rms_norm_cross,
+            qkv_bias=qkv_bias,
+            share_mod=share_mod,
+        )
 
     def forward(self, x: Any, mod: Array, context: Any) -> Any:
         return self._run(x, mod=mod, context=context)

@@ -1,23 +1,11 @@
-"""The U-Net. A front end mixes it with its module class and gives it its layers."""
+"""The U-Net. A front end mixes it with its module class and gives it parts."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from .._core.checks import checked_int
-
-
-@dataclass(frozen=True)
-class UNetParts:
-    """A front end's classes. `group` makes a module of named children, `chain` one of a list."""
-
-    conv: Callable[..., Any]
-    inverse: Callable[..., Any]
-    norm: Callable[..., Any]
-    relu: Callable[..., Any]
-    group: Callable[[], Any]
-    chain: Callable[[list[Any]], Any]
+from .parts import Parts
 
 
 class UNetBase:
@@ -35,7 +23,7 @@ class UNetBase:
         stem_kernel_size: The first convolution's: an int or three.
     """
 
-    _parts: ClassVar[UNetParts]
+    _parts: ClassVar[Parts]
 
     def __init__(
         self,
@@ -55,7 +43,7 @@ class UNetBase:
         self.stem = self._normed(parts.conv, in_channels, widths[0], stem_kernel_size)
         self.encoders = parts.chain([self._stage(width, width) for width in widths])
         self.downs = parts.chain([self._normed(parts.conv, a, b, 2, 2) for a, b in steps])
-        self.ups = parts.chain([self._normed(parts.inverse, b, a, 2, 2) for a, b in steps])
+        self.ups = parts.chain([self._normed(parts.inverse_conv, b, a, 2, 2) for a, b in steps])
         self.decoders = parts.chain([self._stage(2 * width, width) for width in widths[:-1]])
         self.head = parts.conv(widths[0], out_channels, 1)
         self.relu = parts.relu(inplace=True)
@@ -75,7 +63,7 @@ class UNetBase:
         # At kernel 2 and stride 2 the rules differ only in that this one keeps an odd border.
         site_rule = "covering" if stride == 1 else "minkowski"
         unit.conv = conv(inputs, outputs, kernel, stride, bias=False, site_rule=site_rule)
-        unit.norm = self._parts.norm(outputs)
+        unit.norm = self._parts.batch_norm(outputs)
         return unit
 
     def _stage(self, inputs: int, outputs: int) -> Any:

@@ -4,28 +4,19 @@ from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from .._core.checks import Size, check_choice, checked_triple, plain_size
-from .._geometry.neighbours import Search
 from .._ops import pooling, resampling
 from .._ops.convolution import describe, rule_of
-from .._tensors.sparse import SparseBase
-from .._tensors.varlen import VarLenBase
+from .parts import Parts
 
 
 class WeightlessBase:
-    """What these layers need of a front end."""
-
-    _sparse_class: ClassVar[type[SparseBase]]
-    _var_len_class: ClassVar[type[VarLenBase]]
-    _reduce_rows: Any  # Its `ReduceRows`.
-
-    def _search_for(self, x: Any) -> Search:
-        raise NotImplementedError
+    _parts: ClassVar[Parts]
 
     def _describe(self) -> str:
         return ""
 
     def _sparse(self, x: Any) -> Any:
-        self._sparse_class._check_instance("x", x)
+        self._parts.sparse._check_instance("x", x)
         return x
 
 
@@ -45,18 +36,25 @@ class PoolBase(WeightlessBase):
         super().__init__()
         kernel = checked_triple("kernel_size", kernel_size)
         conv = describe(
-            "forward", kernel if stride is None else stride, dilation, padding, site_rule
+            self._parts.framework,
+            "forward",
+            kernel if stride is None else stride,
+            dilation,
+            padding,
+            site_rule,
         )
         self.kernel_size = rule_of(conv, kernel).geometry.kernel
         self.stride, self.dilation, self.padding = conv.stride, conv.dilation, conv.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
     def forward(self, x: Any) -> Any:
-        search = self._search_for(self._sparse(x))
-        conv = describe("forward", self.stride, self.dilation, self.padding, self.site_rule)
+        x, parts = self._sparse(x), self._parts
+        conv = describe(
+            parts.framework, "forward", self.stride, self.dilation, self.padding, self.site_rule
+        )
         kernel = checked_triple("kernel_size", self.kernel_size)
         return pooling.pool_windows(
-            self._reduce_rows, x, self._op, conv, kernel, search, self.indice_key
+            x, parts.reduce_rows, self._op, conv, kernel, parts.backend_for, self.indice_key
         )
 
     def _describe(self) -> str:
@@ -71,8 +69,8 @@ class GlobalPoolBase(WeightlessBase):
         super().__init__()
 
     def forward(self, x: Any) -> Any:
-        self._var_len_class._check_instance("x", x)
-        return pooling.pool_samples(self._reduce_rows, x, self._op)
+        self._parts.var_len._check_instance("x", x)
+        return pooling.pool_samples(x, self._parts.reduce_rows, self._op)
 
 
 class _Resampling(WeightlessBase):
@@ -92,12 +90,16 @@ class DownsampleBase(_Resampling):
         self.mode = mode
 
     def forward(self, x: Any) -> Any:
-        return resampling.downsample(self._reduce_rows, self._sparse(x), self.factor, self.mode)
+        return resampling.downsample(
+            self._sparse(x), self._parts.reduce_rows, self.factor, self.mode
+        )
 
 
 class UpsampleBase(_Resampling):
     def forward(self, x: Any, subdivision: Any = None) -> Any:
-        return resampling.upsample(self._reduce_rows, self._sparse(x), self.factor, subdivision)
+        return resampling.upsample(
+            self._sparse(x), self._parts.reduce_rows, self.factor, subdivision
+        )
 
 
 class Spatial2ChannelBase(_Resampling):
@@ -105,7 +107,7 @@ class Spatial2ChannelBase(_Resampling):
         super().__init__(factor)
 
     def forward(self, x: Any) -> Any:
-        return resampling.spatial_to_channel(self._reduce_rows, self._sparse(x), self.factor)
+        return resampling.spatial_to_channel(self._sparse(x), self._parts.reduce_rows, self.factor)
 
 
 class Channel2SpatialBase(_Resampling):
@@ -114,4 +116,4 @@ class Channel2SpatialBase(_Resampling):
 
     def forward(self, x: Any, subdivision: Any = None) -> Any:
         x = self._sparse(x)
-        return resampling.channel_to_spatial(self._reduce_rows, x, self.factor, subdivision)
+        return resampling.channel_to_spatial(x, self._parts.reduce_rows, self.factor, subdivision)

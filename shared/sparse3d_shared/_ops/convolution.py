@@ -7,8 +7,7 @@ from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 from .._core.checks import Triple, check_choice, checked_int, checked_triple, dtype_mismatch
-from .._core.framework import Array
-from .._core.tracing import tracer
+from .._core.framework import Array, Framework
 from .._geometry.kernel_geometry import UNIT, KernelGeometry
 from .._geometry.neighbours import NeighbourMap, Search
 from .._geometry.site_rules import Covering, Flooring, SiteRule, Spreading
@@ -38,6 +37,7 @@ class Convolution(NamedTuple):
 
 
 def describe(
+    framework: Framework,
     kind: Kind,
     stride: Any = 1,
     dilation: Any = 1,
@@ -47,7 +47,7 @@ def describe(
 ) -> Convolution:
     """Check a layer's settings. Cheap when repeated, since users may assign them at any time."""
     settings: list[Any] = [stride, dilation, padding, site_rule, groups]
-    if tracer().is_tracing():
+    if framework.is_tracing():
         return _checked(kind, *settings)
     for number, setting in enumerate(settings):
         if type(setting) is list:

@@ -23,8 +23,8 @@ _LEAST_WEIGHT_SUM = 1e-12
 
 @untraced
 def devoxelize(
-    reduce_rows: ReduceRows,
     x: SparseBase,
+    reduce_rows: ReduceRows,
     points: Any,
     voxel_size: Any,
     origin: Any,
@@ -47,7 +47,7 @@ def devoxelize(
 
 @untraced
 def grid_sample(
-    reduce_rows: ReduceRows, x: SparseBase, shape: Sequence[int], grid: Array, mode: str
+    x: SparseBase, reduce_rows: ReduceRows, shape: Sequence[int], grid: Array, mode: str
 ) -> Array:
     framework, ops = x._framework, x._sites.ops
     framework.check_array("grid", grid)

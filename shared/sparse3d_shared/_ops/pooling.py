@@ -1,15 +1,15 @@
 """Pooling over windows and over whole samples, for both frameworks."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from .._backends.choice import Backend
 from .._backends.row_reduce import ReduceRows, per_row, summable
 from .._core.checks import Triple
 from .._core.framework import Array
 from .._core.plan_ops import HOST, PlanOps
 from .._core.tracing import untraced
-from .._geometry.neighbours import Search
 from .._geometry.row_maps import RowMap, offsets
 from .._geometry.samples import Samples
 from .._tensors.sparse import Self
@@ -22,18 +22,18 @@ _RUN = 256
 
 @untraced
 def pool_windows(
-    reduce_rows: ReduceRows,
     x: Self,
+    reduce_rows: ReduceRows,
     op: str,
     conv: Convolution,
     kernel: Triple,
-    search: Search,
+    backend_for: Callable[[Array], Backend],
     indice_key: Hashable,
 ) -> Self:
     """The "max" or "mean" of each window that `conv` would read."""
     if op == "mean":
         x._framework.check_floating("A mean", x.feats)
-    plan = plan_convolution(x, conv, kernel, search, indice_key)
+    plan = plan_convolution(x, conv, kernel, backend_for(x.feats).search, indice_key)
     rows = RowMap.of_table(plan.neighbours.table)
     if op == "max":
         return plan.output(x, reduce_rows("max", rows, x.feats))
@@ -41,7 +41,7 @@ def pool_windows(
 
 
 @untraced
-def pool_samples(reduce_rows: ReduceRows, x: VarLenBase, op: str) -> Array:
+def pool_samples(x: VarLenBase, reduce_rows: ReduceRows, op: str) -> Array:
     """The (B, *C) "max", "mean" or "sum" of each sample's rows; 0 for an empty sample."""
     framework, feats, samples = x._framework, x.feats, x._samples
     ops = framework.plan_ops(feats)

@@ -34,7 +34,7 @@ def checked_factor(factor: Any) -> Triple:
 
 
 @untraced
-def downsample(reduce_rows: ReduceRows, x: Self, factor: Any, mode: str) -> Self:
+def downsample(x: Self, reduce_rows: ReduceRows, factor: Any, mode: str) -> Self:
     if mode == "mean":
         x._framework.check_floating("A mean", x.feats)
     coarse, blocks = _coarsened(x, Downsampling(_block_geometry(factor)))
@@ -45,7 +45,7 @@ def downsample(reduce_rows: ReduceRows, x: Self, factor: Any, mode: str) -> Self
 
 
 @untraced
-def spatial_to_channel(reduce_rows: ReduceRows, x: Self, factor: Any) -> Self:
+def spatial_to_channel(x: Self, reduce_rows: ReduceRows, factor: Any) -> Self:
     channels = _channels(x)
     coarse, blocks = _coarsened(x, SpaceToChannel(_block_geometry(factor)))
     feats = reduce_rows("sum", blocks.slots().transposed(), x.feats)
@@ -53,13 +53,13 @@ def spatial_to_channel(reduce_rows: ReduceRows, x: Self, factor: Any) -> Self:
 
 
 @untraced
-def upsample(reduce_rows: ReduceRows, x: Self, factor: Any, subdivision: Any) -> Self:
+def upsample(x: Self, reduce_rows: ReduceRows, factor: Any, subdivision: Any) -> Self:
     fine, blocks = _refined(x, Downsampling(_block_geometry(factor)), subdivision)
     return fine._with_feats(reduce_rows("sum", blocks.parents(), x.feats))
 
 
 @untraced
-def channel_to_spatial(reduce_rows: ReduceRows, x: Self, factor: Any, subdivision: Any) -> Self:
+def channel_to_spatial(x: Self, reduce_rows: ReduceRows, factor: Any, subdivision: Any) -> Self:
     geometry, channels = _block_geometry(factor), _channels(x)
     if channels % geometry.taps:
         raise ValueError(

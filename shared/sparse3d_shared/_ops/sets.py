@@ -7,7 +7,7 @@ from typing import Any
 from .._backends.row_reduce import ReduceRows
 from .._core.cache import Cache
 from .._core.checks import Triple
-from .._core.framework import Array
+from .._core.framework import Array, Framework
 from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
 from .._geometry.row_maps import RowMap
@@ -19,7 +19,7 @@ from .merging import Merge
 
 
 @untraced
-def prune(reduce_rows: ReduceRows, x: Self, mask: Any) -> Self:
+def prune(x: Self, reduce_rows: ReduceRows, mask: Any) -> Self:
     sites = x._sites
     sites.bounds()
     kept = sites.ops.nonzero(row_mask(x, "mask", mask, 1).reshape(-1))
@@ -28,7 +28,7 @@ def prune(reduce_rows: ReduceRows, x: Self, mask: Any) -> Self:
 
 
 @untraced
-def sort(reduce_rows: ReduceRows, x: Self) -> Self:
+def sort(x: Self, reduce_rows: ReduceRows) -> Self:
     sites = x._sites
     order = sites.index.order
     if order is None:
@@ -60,7 +60,7 @@ def checked_list(kind: type[Self], inputs: Sequence[Self]) -> list[Self]:
 
 
 @untraced
-def union(reduce_rows: ReduceRows, inputs: Sequence[Self]) -> list[Self]:
+def union(framework: Framework, reduce_rows: ReduceRows, inputs: Sequence[Self]) -> list[Self]:
     sites, placements = _plan_union(inputs)
     return [
         x._on(reduce_rows("sum", rows, x.feats), sites)
@@ -68,13 +68,13 @@ def union(reduce_rows: ReduceRows, inputs: Sequence[Self]) -> list[Self]:
     ]
 
 
-def add(reduce_rows: ReduceRows, x: Self, y: Self) -> Self:
+def add(x: Self, reduce_rows: ReduceRows, y: Self) -> Self:
     if tuple(x.feats.shape[1:]) != tuple(y.feats.shape[1:]):
         raise ValueError(
             f"x and y must have the same channels, got {tuple(x.feats.shape[1:])} and "
             f"{tuple(y.feats.shape[1:])}. To broadcast, add the results of sparse_union."
         )
-    left, right = union(reduce_rows, [x, y])
+    left, right = union(x._framework, reduce_rows, [x, y])
     return left._with_feats(left.feats + right.feats)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from .._core.checks import Triple, check_row_count
 from .._core.framework import Array, Framework
 from .._core.plan_ops import HOST
-from .._core.tracing import tracer, untraced
+from .._core.tracing import untraced
 from .._geometry.keys import check_int32_range
 from .._geometry.sites import SiteSet
 
@@ -21,7 +21,7 @@ class Coordinates:
         extent: Triple | None = None,
         min_batch_size: int = 0,
     ) -> None:
-        self.framework = framework
+        self._framework = framework
         self._coords = coords
         self._narrowed = False
         self._sites: SiteSet | None = None
@@ -31,14 +31,14 @@ class Coordinates:
         self.min_batch_size = min_batch_size
         self.traced_coords: Array = None  # What stands for the sites in a compiled graph.
         if coords is not None:
-            tracer().notice(self, coords)
+            framework.notice(self, coords)
 
     @classmethod
     def on(cls, framework: Framework, sites: SiteSet) -> "Coordinates":
         """Those of known sites. The `coords` array is made when somebody asks for it."""
         coordinates = cls(framework, None, sites.batch_size, sites.extent)
         coordinates._sites = sites
-        tracer().notice(coordinates, None)
+        framework.notice(coordinates, None)
         return coordinates
 
     @property
@@ -47,7 +47,7 @@ class Coordinates:
 
     def moved(self, like: Array) -> "Coordinates":
         """A copy with an array of its own, on the device of `like`."""
-        moved = Coordinates.on(self.framework, self.sites().moved(self.framework.plan_ops(like)))
+        moved = Coordinates.on(self._framework, self.sites().moved(self._framework.plan_ops(like)))
         moved.batch_size, moved.min_batch_size = self.batch_size, self.min_batch_size
         return moved
 
@@ -55,7 +55,7 @@ class Coordinates:
         """These with a batch size, or none. The site set is kept if B stays the same."""
         if (batch_size, 0) == (self.batch_size, self.min_batch_size):
             return self
-        coordinates = Coordinates(self.framework, self.coords(like), batch_size, self.extent)
+        coordinates = Coordinates(self._framework, self.coords(like), batch_size, self.extent)
         sites = self.sites()
         if sites.batch_size == (sites.bounds()[1][0] + 1 if batch_size is None else batch_size):
             coordinates._sites = sites
@@ -64,30 +64,30 @@ class Coordinates:
     def coords(self, like: Array) -> Array:
         coords: Array = self._coords
         # In MLX, `coords += offsets` can change the dtype in place.
-        is_ready = self._narrowed and coords.dtype == self.framework.xp.int32
+        is_ready = self._narrowed and coords.dtype == self._framework.xp.int32
         return coords if is_ready else self._make_coords(like)
 
     @untraced
     def _make_coords(self, like: Array) -> Array:
-        framework = self.framework
+        framework = self._framework
         if self._coords is None:
             sites = self.sites()
             coords = framework.watchable(framework.from_plan(sites.ops.copy(sites.coords), like))
             self._version, self._narrowed = framework.version(coords), True
             self._coords = coords
-            tracer().notice(self, coords)
+            framework.notice(self, coords)
         else:
             check_coords(framework, self._coords)
             self._coords = framework.watchable(int32_coords(framework, self._coords))
             self._version, self._narrowed = None, True
-            tracer().notice(self, self._coords)
+            framework.notice(self, self._coords)
         return self._coords
 
     def showing(self, coords: Array, batch_size: int | None, min_batch_size: int) -> "Coordinates":
         """Those of an assigned array. The site set is kept if the values are the same."""
         if coords is self._coords:
             return self
-        framework = self.framework
+        framework = self._framework
         coordinates = Coordinates(framework, coords, batch_size, self.extent, min_batch_size)
         if self._sites is not None and self._sites.ops == framework.plan_ops(coords):
             # With no version recorded, its first use compares the contents.
@@ -101,7 +101,7 @@ class Coordinates:
     def current_sites(self) -> SiteSet:
         """`sites`, for a caller that is untraced already."""
         if self._sites is None or (self._coords is not None and self._was_edited(self._sites)):
-            framework, coords = self.framework, self.coords(self._coords)
+            framework, coords = self._framework, self.coords(self._coords)
             check_coords(framework, coords)  # An edit in place can reshape it.
             ops = framework.plan_ops(coords)
             private = ops.copy(framework.to_plan(coords))
@@ -113,10 +113,10 @@ class Coordinates:
 
     def _was_edited(self, sites: SiteSet) -> bool:
         coords = self.coords(self._coords)
-        version = self.framework.version(coords)
+        version = self._framework.version(coords)
         if version is not None and version == self._version:
             return False
-        if not sites.ops.equal(sites.coords, self.framework.to_plan(coords)):
+        if not sites.ops.equal(sites.coords, self._framework.to_plan(coords)):
             return True
         self._version = version
         return False

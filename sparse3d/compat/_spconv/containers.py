@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._layer import Layer
 from .tensor import SparseConvTensor
 
 
-class SparseModule(nn.Module):
+class SparseModule(Layer):
     """The base of modules that `SparseSequential` gives the whole tensor."""
 
     def __init__(self, name: str | None = None) -> None:
@@ -40,7 +41,7 @@ class SparseSequential(nn.Sequential, SparseModule):
         return input
 
 
-class _OnFeatures(nn.Module):
+class _OnFeatures(Layer):
     def forward(self, input: Any) -> Any:
         if isinstance(input, SparseConvTensor):
             return input.replace_feature(super().forward(input.features))
@@ -63,7 +64,7 @@ class SparseIdentity(_OnFeatures, nn.Identity):
     pass
 
 
-class Identity(nn.Identity):
+class Identity(Layer, nn.Identity):
     pass
 
 

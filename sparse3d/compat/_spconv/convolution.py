@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from sparse3d_shared._core.checks import Triple, checked_int
-from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._geometry.kernel_geometry import UNIT, KernelGeometry
 from sparse3d_shared._geometry.site_rules import Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._layers.convolution import initial_bound
 from sparse3d_shared._ops.convolution import describe
 
+from ..._arrays.framework import TORCH
+from ..._compile.tracing import untraced
 from ..._convolution import convolve
 from ..._tensors import SparseTensor
 from .tensor import IndiceData, SparseConvTensor, check_tensor
@@ -98,7 +99,9 @@ class SparseConvolution(Windowed):
         (sites, x), geometry = input._native(), self._window
         weight = self.weight.reshape(self.out_channels, *geometry.kernel, self.in_channels)
         if self.subm:
-            feats = convolve(x, weight, self.bias, describe("forward", 1, geometry.dilation)).feats
+            feats = convolve(
+                x, weight, self.bias, describe(TORCH, "forward", 1, geometry.dilation)
+            ).feats
             out = input.replace_feature(sites.spread(feats))
             return self._recorded(out, IndiceData("submanifold", geometry, sites, sites))
         if self.inverse:
@@ -107,7 +110,7 @@ class SparseConvolution(Windowed):
             targets = sites.distinct.child(_UndilatedSpreading(geometry))
             result = self._spread_onto(targets, x, weight.swapaxes(0, 4), geometry)
             return self._on_new_sites(input, sites, result, "transposed")
-        conv = describe("forward", geometry.stride, geometry.dilation, geometry.padding)
+        conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
         result = convolve(x, weight, self.bias, conv, LINK)
         return self._on_new_sites(input, sites, result, "strided")
 
@@ -137,7 +140,7 @@ class SparseConvolution(Windowed):
                 f"{geometry.kernel[-self.ndim :]}; got {self.kernel_size}."
             )
         if coarse.link is not None and x._sites.same_sites(coarse):
-            conv = describe("inverse", geometry.stride, geometry.dilation)
+            conv = describe(TORCH, "inverse", geometry.stride, geometry.dilation)
             result = convolve(x._on(x.feats, coarse), weight, self.bias, conv, LINK)
         else:  # The indices have changed since, so the recorded map would be stale.
             result = self._spread_onto(fine, x, weight, geometry)
@@ -147,7 +150,7 @@ class SparseConvolution(Windowed):
         self, targets: SiteSet, x: SparseTensor, weight: torch.Tensor, geometry: KernelGeometry
     ) -> SparseTensor:
         onto = SparseTensor._from_sites(x.feats.new_empty(len(targets), 0), targets)
-        conv = describe("transposed", geometry.stride, geometry.dilation, geometry.padding)
+        conv = describe(TORCH, "transposed", geometry.stride, geometry.dilation, geometry.padding)
         return convolve(x, weight, self.bias, conv, onto=onto)
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparse3d_shared._core.tracing import untraced
-
 from ... import _pooling
+from ..._compile.tracing import untraced
 from .containers import SparseModule
 from .tensor import SparseConvTensor, check_tensor
 from .windowed import LINK, ConvAlgo, Windowed, family

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from sparse3d_shared._core.checks import checked_triple
-from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._ops.merging import Merge
 from sparse3d_shared._tensors.coordinates import int32_coords
 
 from ..._arrays.framework import TORCH
+from ..._compile.tracing import untraced
 from ..._tensors import SparseTensor
 
 Shape = tuple[int, ...]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from sparse3d_shared._core.checks import check_batch_size, checked_int, type_name
-from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._arrays.framework import TORCH
+from ..._compile.tracing import untraced
 from ..._tensors import SparseTensor
 from .sites import Sites, candidates, find
 
