@@ -1,6 +1,7 @@
 """Sparse 3D tensors and convolutions for PyTorch."""
 
 from sparse3d_shared import BackendWarning, __version__, use_backend
+from sparse3d_shared._core.naming import publish_classes as _publish_classes
 
 from . import transformer as transformer
 from ._attention import (
@@ -103,3 +104,5 @@ __all__ = [
     "varlen_unbind",
     "voxelize",
 ]
+
+_publish_classes(globals())

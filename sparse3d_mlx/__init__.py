@@ -1,6 +1,7 @@
 """Sparse 3D tensors and convolutions for MLX."""
 
 from sparse3d_shared import BackendWarning, __version__, use_backend
+from sparse3d_shared._core.naming import publish_classes as _publish_classes
 
 from . import transformer as transformer
 from ._attention import (
@@ -120,3 +121,5 @@ __all__ = [
     "mlx_voxelize",
     "use_backend",
 ]
+
+_publish_classes(globals())

@@ -4,6 +4,7 @@ import mlx.core as mx
 from mlx import nn
 
 from sparse3d_shared._core.checks import checked_int
+from sparse3d_shared._core.naming import publish
 from sparse3d_shared._layers.layer import SparseLayer
 
 from ._arrays.framework import MLX
@@ -67,6 +68,9 @@ class _BatchNorm(nn.Module):
 
     def _extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"
+
+
+publish("sparse3d_mlx.inner", {"BatchNorm": _BatchNorm, "FrozenKeys": _FrozenKeys})
 
 
 class MlxSparseBatchNorm(nn.Module, SparseLayer):

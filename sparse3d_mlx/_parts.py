@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from sparse3d_shared._core.naming import publish
 from sparse3d_shared._layers.parts import Parts
 
 from ._arrays.framework import MLX
@@ -23,6 +24,9 @@ class _SiLU(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         return x * mx.sigmoid(x)
+
+
+publish("sparse3d_mlx.inner", {"SiLU": _SiLU})
 
 
 def _checkpoint(

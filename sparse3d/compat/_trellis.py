@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 import sparse3d
+from sparse3d_shared._core.naming import publish
 from sparse3d_shared._geometry.samples import Samples
 
 from .. import transformer
 from .._layer import Layer
 from ._importer import Modules, named, setter, under
-from ._trellis_convolution import ByBackend
+from ._trellis_convolution import WEIGHTS, ByBackend
 from ._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
 
 _PACKAGE = "trellis.modules.sparse"
@@ -47,9 +48,6 @@ class SparseTensor(sparse3d.SparseTensor):
 
     def dense(self) -> torch.Tensor:
         return self.to_dense()
-
-
-torch.serialization.add_safe_globals([SparseTensor])
 
 
 def sparse_batch_broadcast(input: sparse3d.SparseTensor, other: torch.Tensor) -> torch.Tensor:
@@ -160,6 +158,29 @@ _BLOCKS = (
     ModulatedSparseTransformerBlock,
     ModulatedSparseTransformerCrossBlock,
 )
+
+PICKLED = WEIGHTS | named(
+    SparseTensor,
+    SparseConv3d,
+    SparseInverseConv3d,
+    SparseDownsample,
+    SparseSubdivide,
+    SerializeMode,
+    SparseMultiHeadAttention,
+    *_BLOCKS,
+)
+publish("sparse3d.compat.trellis", PICKLED)
+
+
+class _ReleasedTensor:
+    """Allows `torch.load` the private path that release 0.1.0 stored, on PyTorch 2.5 too."""
+
+    def __new__(cls) -> Any:
+        return object.__new__(SparseTensor)
+
+
+_ReleasedTensor.__name__ = _ReleasedTensor.__qualname__ = "SparseTensor"
+torch.serialization.add_safe_globals([SparseTensor, _ReleasedTensor])
 
 
 def modules() -> Modules:

@@ -3,6 +3,7 @@
 import os
 
 import sparse3d
+from sparse3d_shared._core.naming import publish
 
 from .. import transformer
 from ._flex_gemm import flex_gemm_modules
@@ -20,6 +21,10 @@ class SparseConv3d(ByBackend, sparse3d.SparseConv3d):
 
 class SparseInverseConv3d(ByBackend, sparse3d.SparseInverseConv3d):
     _setting = _CONFIG, "CONV"
+
+
+PICKLED = named(SparseConv3d, SparseInverseConv3d)
+publish("sparse3d.compat.trellis2", PICKLED)
 
 
 def modules() -> Modules:

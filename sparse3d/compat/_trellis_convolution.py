@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from sparse3d_shared._core.checks import check_choice
+from sparse3d_shared._core.naming import publish
 from sparse3d_shared._geometry.kernel_geometry import UNIT
 from sparse3d_shared._io.layouts import torchsparse_weight
 from sparse3d_shared._layers.convolution import ConvSettings, initial_bound
@@ -75,6 +76,10 @@ class _TorchsparseWeights(Layer):
     def forward(self, x: SparseTensor) -> SparseTensor:
         weight = torchsparse_weight(torch, self.kernel, self.kernel_size)
         return native.sparse_conv3d(x, weight, self.bias)
+
+
+WEIGHTS = {"SpconvWeights": _SpconvWeights, "TorchsparseWeights": _TorchsparseWeights}
+publish("sparse3d.compat.trellis", WEIGHTS)
 
 
 class ByBackend(native._Convolution):

@@ -2,30 +2,40 @@
 
 import sys
 
+from sparse3d_shared._core.naming import publish
+
 from .._importer import Modules, named, under, union
 from . import containers, convolution, pooling, tensor, voxels
+from .sites import restore_sites
 from .windowed import ConvAlgo
+
+_LAYERS = {
+    "conv": convolution.CONVOLUTIONS | named(convolution.SparseConvolution),
+    "core": named(tensor.SparseConvTensor, ConvAlgo),
+    "identity": named(containers.Identity),
+    "modules": named(
+        containers.SparseModule,
+        containers.SparseSequential,
+        containers.SparseBatchNorm,
+        containers.SparseSyncBatchNorm,
+        containers.SparseReLU,
+        containers.SparseIdentity,
+        containers.is_spconv_module,
+    ),
+    "pool": pooling.POOLS | named(pooling.SparseGlobalMaxPool, pooling.SparseGlobalAvgPool),
+    "tables": named(containers.AddTable, containers.ConcatTable, containers.JoinTable),
+}
+_TOP_LEVEL = union(_LAYERS.values()) | named(containers.ToDense, containers.RemoveGrid)
+
+PICKLED = {name: value for name, value in _TOP_LEVEL.items() if isinstance(value, type)} | named(
+    tensor.IndiceData, restore_sites, voxels.PointToVoxel, voxels.Point2VoxelCPU3d, voxels.Tensor
+)
+publish("sparse3d.compat.spconv", PICKLED)
 
 
 def modules() -> Modules:
-    layers = {
-        "conv": convolution.CONVOLUTIONS | named(convolution.SparseConvolution),
-        "core": named(tensor.SparseConvTensor, ConvAlgo),
-        "identity": named(containers.Identity),
-        "modules": named(
-            containers.SparseModule,
-            containers.SparseSequential,
-            containers.SparseBatchNorm,
-            containers.SparseSyncBatchNorm,
-            containers.SparseReLU,
-            containers.SparseIdentity,
-            containers.is_spconv_module,
-        ),
-        "pool": pooling.POOLS | named(pooling.SparseGlobalMaxPool, pooling.SparseGlobalAvgPool),
-        "tables": named(containers.AddTable, containers.ConcatTable, containers.JoinTable),
-    }
-    pytorch = layers | {
-        "": union(layers.values()) | named(containers.ToDense, containers.RemoveGrid),
+    pytorch = _LAYERS | {
+        "": _TOP_LEVEL,
         "utils": named(voxels.PointToVoxel, voxels.gather_features_by_pc_voxel_id),
     }
     provided = under("spconv.pytorch", pytorch) | {

@@ -206,4 +206,4 @@ CONVOLUTIONS = (
     | family("SparseConvTranspose", _Fixed, _kind={"transposed": True})
     | family("SparseInverseConv", _Inverse)
 )
-globals().update(CONVOLUTIONS)  # Where pickle looks for them.
+globals().update(CONVOLUTIONS)  # Where pickles of release 0.1.0 look for them.

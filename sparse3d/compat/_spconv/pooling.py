@@ -61,4 +61,4 @@ POOLS = {
     **family("SparseMaxPool", _Pool, _native_class=_pooling.SparseMaxPool3d),
     **family("SparseAvgPool", _Pool, _native_class=_pooling.SparseAvgPool3d),
 }
-globals().update(POOLS)  # Where pickle looks for them.
+globals().update(POOLS)  # Where pickles of release 0.1.0 look for them.

@@ -114,7 +114,7 @@ class Sites:
 
     def __reduce__(self) -> Any:
         indices = torch.as_tensor(self._visible_coords())
-        return Sites.of_indices, (indices, self.shape, self.rows.batch_size)
+        return restore_sites, (indices, self.shape, self.rows.batch_size)
 
     def _visible_coords(self) -> Any:
         ndim, coords = len(self.shape), self.rows.coords
@@ -128,6 +128,11 @@ class Sites:
         self._first_rows = TORCH.from_plan(rows.ops.astype(first_rows, "int64"), like)
         self._site_of_row = TORCH.from_plan(merge.site_of_row, like)
         _warn_of_duplicates()
+
+
+def restore_sites(indices: torch.Tensor, shape: Shape, batch_size: int) -> Sites:
+    """Rebuild the sites that a pickled tensor's `indice_dict` holds."""
+    return Sites.of_indices(indices, shape, batch_size)
 
 
 @untraced

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -24,6 +24,17 @@ class IndiceData:
     window: KernelGeometry  # Released pickles hold this name.
     inputs: Sites
     outputs: Sites
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"window": astuple(self.window)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, window=stored_geometry(state["window"]))
+
+
+def stored_geometry(stored: Any) -> KernelGeometry:
+    """A geometry from the tuples that pickles hold. Release 0.1.0 stored the object itself."""
+    return KernelGeometry(*stored) if isinstance(stored, tuple) else stored
 
 
 class SparseConvTensor:

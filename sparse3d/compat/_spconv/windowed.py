@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Hashable
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from ..._tensors import SparseTensor
 from .containers import SparseModule
 from .sites import Sites, as_3d
-from .tensor import IndiceData, SparseConvTensor
+from .tensor import IndiceData, SparseConvTensor, stored_geometry
 
 # Names every native link, so that an inverse layer follows it at stride 1 too.
 LINK = "spconv"
@@ -53,6 +54,12 @@ class Windowed(SparseModule):
         )
         if counts:
             self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_window": astuple(self._window)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_window": stored_geometry(state["_window"])})
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"

@@ -1,0 +1,6 @@
+"""The spconv adapter's classes, under the names that pickles use, which need no `install`."""
+
+from ._spconv import PICKLED as _PICKLED
+
+globals().update(_PICKLED)
+__all__ = sorted(_PICKLED)

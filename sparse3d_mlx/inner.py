@@ -1,0 +1,7 @@
+"""The classes inside the layers, under the names that pickles use. Programs need not import it."""
+
+from ._batch_norm import _BatchNorm as BatchNorm
+from ._batch_norm import _FrozenKeys as FrozenKeys
+from ._parts import _SiLU as SiLU
+
+__all__ = ["BatchNorm", "FrozenKeys", "SiLU"]
