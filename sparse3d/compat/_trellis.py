@@ -1,5 +1,6 @@
 """`trellis.modules.sparse`: where the first TRELLIS differs from the native layers."""
 
+import dataclasses
 import enum
 import inspect
 import itertools
@@ -11,11 +12,13 @@ import torch
 from torch import nn
 
 import sparse3d
+from sparse3d_shared._core.naming import publish
 from sparse3d_shared._geometry.samples import Samples
 
 from .. import transformer
+from .._layer import Layer
 from ._importer import Modules, named, setter, under
-from ._trellis_convolution import ByBackend
+from ._trellis_convolution import WEIGHTS, ByBackend
 from ._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
 
 _PACKAGE = "trellis.modules.sparse"
@@ -45,9 +48,6 @@ class SparseTensor(sparse3d.SparseTensor):
 
     def dense(self) -> torch.Tensor:
         return self.to_dense()
-
-
-torch.serialization.add_safe_globals([SparseTensor])
 
 
 def sparse_batch_broadcast(input: sparse3d.SparseTensor, other: torch.Tensor) -> torch.Tensor:
@@ -84,7 +84,7 @@ class SparseDownsample(sparse3d.SparseDownsample):
         return mean.replace((wide * counts / (counts + 1)).to(x.dtype))
 
 
-class SparseSubdivide(nn.Module):
+class SparseSubdivide(Layer):
     """Copies each voxel to its eight children, z fastest."""
 
     def forward(self, x: sparse3d.SparseTensor) -> sparse3d.SparseTensor:
@@ -136,8 +136,8 @@ def _with_old_arguments(native: Any) -> Any:
             self.modulation = 0
 
     namespace = {"__init__": __init__, "__module__": __name__, "__signature__": signature}
-    if hasattr(native, "_attention_class"):
-        namespace["_attention_class"] = staticmethod(_attention_of_block)
+    if native._parts.attention is not None:
+        namespace["_parts"] = dataclasses.replace(native._parts, attention=_attention_of_block)
     return type(native.__name__, (native,), namespace)
 
 
@@ -158,6 +158,29 @@ _BLOCKS = (
     ModulatedSparseTransformerBlock,
     ModulatedSparseTransformerCrossBlock,
 )
+
+PICKLED = WEIGHTS | named(
+    SparseTensor,
+    SparseConv3d,
+    SparseInverseConv3d,
+    SparseDownsample,
+    SparseSubdivide,
+    SerializeMode,
+    SparseMultiHeadAttention,
+    *_BLOCKS,
+)
+publish("sparse3d.compat.trellis", PICKLED)
+
+
+class _ReleasedTensor:
+    """Allows `torch.load` the private path that release 0.1.0 stored, on PyTorch 2.5 too."""
+
+    def __new__(cls) -> Any:
+        return object.__new__(SparseTensor)
+
+
+_ReleasedTensor.__name__ = _ReleasedTensor.__qualname__ = "SparseTensor"
+torch.serialization.add_safe_globals([SparseTensor, _ReleasedTensor])
 
 
 def modules() -> Modules:

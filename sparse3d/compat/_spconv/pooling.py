@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparse3d_shared._core.tracing import untraced
-
 from ... import _pooling
+from ..._compile.tracing import untraced
 from .containers import SparseModule
 from .tensor import SparseConvTensor, check_tensor
 from .windowed import LINK, ConvAlgo, Windowed, family
@@ -62,4 +61,4 @@ POOLS = {
     **family("SparseMaxPool", _Pool, _native_class=_pooling.SparseMaxPool3d),
     **family("SparseAvgPool", _Pool, _native_class=_pooling.SparseAvgPool3d),
 }
-globals().update(POOLS)  # Where pickle looks for them.
+globals().update(POOLS)  # Where pickles of release 0.1.0 look for them.
