@@ -66,9 +66,17 @@ class _Portable:
             return sums.to(source_feats.dtype)
         for rows, pairs in _chunks(table, source_feats):
             for tap, sources, targets in pairs:
-                left = _gathered(target_feats[rows], targets, groups).transpose(1, 2)
-                sums[:, :, tap] += left @ _gathered(source_feats, sources, groups)
+                left = _gathered(target_feats[rows], targets, groups)
+                sums[:, :, tap] += _outer_sums(left, _gathered(source_feats, sources, groups))
         return sums.to(source_feats.dtype)
+
+
+def _outer_sums(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The sum over rows of the outer products of (G, rows, A) and (G, rows, B)."""
+    # A batched product with a vector adds its terms in one long chain, and `sum` does not.
+    if len(left) > 1 and 1 in (left.shape[2], right.shape[2]):
+        return (left[..., None] * right[:, :, None]).sum(1)
+    return left.mT @ right
 
 
 def _uses_im2col(feats: torch.Tensor, groups: int) -> bool:
