@@ -5,17 +5,22 @@ import importlib
 from types import ModuleType
 
 from ..choice import BackendBroken
+from .sheltering import sheltered
 
 
 def load_kernels() -> ModuleType:
     """The module `launch`, or BackendBroken if Numba cannot be used."""
-    kernels = _import_kernels()
+    kernels = _kernels_or_fault()
     if isinstance(kernels, str):
         raise BackendBroken(kernels)
     return kernels
 
 
 @functools.cache
+def _kernels_or_fault() -> ModuleType | str:
+    return sheltered(_import_kernels)
+
+
 def _import_kernels() -> ModuleType | str:
     try:
         if importlib.import_module("numba").config.DISABLE_JIT:

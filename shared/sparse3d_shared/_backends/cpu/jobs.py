@@ -8,6 +8,7 @@ import array
 import ctypes
 import functools
 import hashlib
+import pickle
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
@@ -16,12 +17,15 @@ import numba
 import numpy as np
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
 from .arguments import Scratch, declared_fields
 from .memory import CACHE_LINE
+from .sheltering import sheltered
 from .threads import Threads
 
 _NEXT_WORKER, _NEXT_TASK, _FINISHED, _TASKS, _WORKERS, _ARGUMENTS = range(6)
@@ -31,19 +35,33 @@ _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 @functools.cache
 def compiled(build: Callable[..., Any], *variant: str) -> Any:
     """The kernel that `build(*variant)` defines, from the disk cache if it is there."""
+    return sheltered(lambda: _compile(build, variant))
+
+
+def _compile(build: Callable[..., Any], variant: tuple[str, ...]) -> Any:
     kernel = build(*variant)
-    # Numba's cache notices neither edits to the helpers in other files nor the bounds-check switch.
-    kernel.__qualname__ = "_".join((build.__name__, *variant, _source_digest()))
+    kernel.__qualname__ = "_".join((build.__name__, *variant, _cache_digest()))
     signature = types.void(types.CPointer(types.int64))
+    cfunc = functools.partial(numba.cfunc, signature, error_model="numpy")
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+        try:
+            return cfunc(cache=True)(kernel)
+        except (EOFError, pickle.UnpicklingError):  # A damaged file, which this replaces.
+            FunctionCache(kernel).flush()
+            return cfunc(cache=True)(kernel)
     except (RuntimeError, OSError):  # No folder can hold the cache.
-        return numba.cfunc(signature, error_model="numpy")(kernel)
+        return cfunc()(kernel)
 
 
 @functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
+def _cache_digest() -> str:
+    """Part of the cache files' names.
+
+    Numba notices neither edits to the helpers in other files nor the bounds-check switch. It tells
+    CPUs apart, but numbers their files without a lock, so in a shared folder they could swap code.
+    """
+    cpu = cpu_target.target_context.codegen().magic_tuple()
+    digest = hashlib.sha256(str((cpu, numba.config.BOUNDSCHECK)).encode())
     for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
         if file.name.endswith(".py"):
             digest.update(file.read_bytes())
