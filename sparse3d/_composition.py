@@ -10,6 +10,7 @@ from sparse3d_shared._layers.unet import UNetBase
 
 from ._layer import Layer
 from ._parts import PARTS
+from ._tensors import SparseTensor
 
 
 class SparseModule(Layer):
@@ -46,6 +47,6 @@ class SparseSequential(Layer, nn.Sequential):
         return SparseSequential(*super().__mul__(other))
 
 
-class SparseUNet(UNetBase, Layer):
+class SparseUNet(UNetBase[SparseTensor], Layer):
     __doc__ = UNetBase.__doc__
     _parts = PARTS

@@ -161,7 +161,7 @@ class _Convolution(ConvSettings, Layer):
         return self._describe(self.bias is not None)
 
 
-class SparseConv3d(ConvBase, _Convolution):
+class SparseConv3d(ConvBase[SparseTensor], _Convolution):
     """Dense `conv3d`, read at the active sites.
 
     Per axis, `y[o] = bias + sum_k weight[:, k, :] @ x[o * stride - padding + k * dilation]`.
@@ -186,7 +186,7 @@ class SparseConv3d(ConvBase, _Convolution):
     """
 
 
-class SparseInverseConv3d(InverseConvBase, _Convolution):
+class SparseInverseConv3d(InverseConvBase[SparseTensor], _Convolution):
     """Dense `conv_transpose3d`, read at the sites that the latest strided layer started from.
 
     Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
@@ -206,7 +206,7 @@ class SparseInverseConv3d(InverseConvBase, _Convolution):
     """
 
 
-class SparseConvTranspose3d(TransposedConvBase, _Convolution):
+class SparseConvTranspose3d(TransposedConvBase[SparseTensor], _Convolution):
     """Dense `conv_transpose3d`, on every site that it reaches.
 
     Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.

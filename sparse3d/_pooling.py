@@ -2,10 +2,11 @@
 
 from sparse3d_shared._layers.weightless import GlobalPoolBase, PoolBase
 
+from ._tensors import SparseTensor
 from ._weightless import Weightless
 
 
-class SparseMaxPool3d(PoolBase, Weightless):
+class SparseMaxPool3d(PoolBase[SparseTensor], Weightless):
     """The greatest value among the voxels present in each window, even if it is negative.
 
     Windows and output sites are those of `SparseConv3d`, so `SparseInverseConv3d` can undo the
@@ -23,7 +24,7 @@ class SparseMaxPool3d(PoolBase, Weightless):
     _op = "max"
 
 
-class SparseAvgPool3d(PoolBase, Weightless):
+class SparseAvgPool3d(PoolBase[SparseTensor], Weightless):
     """The mean of the voxels present in each window. The arguments are `SparseMaxPool3d`'s."""
 
     _op = "mean"

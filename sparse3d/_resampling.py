@@ -7,10 +7,11 @@ from sparse3d_shared._layers.weightless import (
     UpsampleBase,
 )
 
+from ._tensors import SparseTensor
 from ._weightless import Weightless
 
 
-class SparseDownsample(DownsampleBase, Weightless):
+class SparseDownsample(DownsampleBase[SparseTensor], Weightless):
     """Merges the voxels present in each block into the voxel `coords // factor`.
 
     The output is sorted, and no border voxel is dropped: a declared extent becomes
@@ -23,7 +24,7 @@ class SparseDownsample(DownsampleBase, Weightless):
     """
 
 
-class SparseUpsample(UpsampleBase, Weightless):
+class SparseUpsample(UpsampleBase[SparseTensor], Weightless):
     """Copies each voxel's features to its children.
 
     After a `SparseDownsample` of the same factor it restores that layer's input sites, in their
@@ -35,7 +36,7 @@ class SparseUpsample(UpsampleBase, Weightless):
     """
 
 
-class SparseSpatial2Channel(Spatial2ChannelBase, Weightless):
+class SparseSpatial2Channel(Spatial2ChannelBase[SparseTensor], Weightless):
     """Lays the voxels of each block side by side in the channels of one, with zeros for the absent.
 
     `out[parent, slot * C + c] = x[child, c]`. Sites, slots and the `"subdivision"` entry are those
@@ -46,7 +47,7 @@ class SparseSpatial2Channel(Spatial2ChannelBase, Weightless):
     """
 
 
-class SparseChannel2Spatial(Channel2SpatialBase, Weightless):
+class SparseChannel2Spatial(Channel2SpatialBase[SparseTensor], Weightless):
     """Gives each child the `C / factor^3` channels of its slot, undoing `SparseSpatial2Channel`.
 
     After that layer it restores the input sites. Otherwise it takes `subdivision` as

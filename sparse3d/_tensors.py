@@ -18,7 +18,7 @@ Batch = TypeVar("Batch", bound="VarLenTensor")
 Sparse = TypeVar("Sparse", bound="SparseTensor")
 
 
-class VarLenTensor(VarLenBase):
+class VarLenTensor(VarLenBase[torch.Tensor]):
     """Rows of features, split into samples of any lengths.
 
     Args:
@@ -49,27 +49,35 @@ class VarLenTensor(VarLenBase):
         return self._with_feats(feats)
 
     def type(self: Batch, dtype: Any) -> Batch:
+        """With features of this dtype, or of this legacy tensor type."""
         return self.to(self.feats[:0].type(dtype))
 
     def cpu(self: Batch) -> Batch:
+        """With features and coordinates on the CPU."""
         return self.to("cpu")
 
     def cuda(self: Batch, device: Any = None, non_blocking: bool = False) -> Batch:
+        """With features and coordinates on a GPU, which builds its own maps."""
         return self.to(self.feats[:0].cuda(device), non_blocking=non_blocking)
 
     def half(self: Batch) -> Batch:
+        """With float16 features."""
         return self.to(torch.float16)
 
     def bfloat16(self: Batch) -> Batch:
+        """With bfloat16 features."""
         return self.to(torch.bfloat16)
 
     def float(self: Batch) -> Batch:
+        """With float32 features."""
         return self.to(torch.float32)
 
     def double(self: Batch) -> Batch:
+        """With float64 features."""
         return self.to(torch.float64)
 
     def detach(self: Batch) -> Batch:
+        """The same rows, with no gradient to `feats`."""
         return self._with_feats(self.feats.detach())
 
     def clone(self: Batch) -> Batch:
@@ -77,10 +85,11 @@ class VarLenTensor(VarLenBase):
         return self._transferred(self.feats.clone())
 
     def pin_memory(self: Batch) -> Batch:
+        """With the features, but not the coordinates, in page-locked memory."""
         return self._with_feats(self.feats.pin_memory())
 
 
-class SparseTensor(SparseBase, VarLenTensor):
+class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
     """Features on distinct integer sites.
 
     Args:

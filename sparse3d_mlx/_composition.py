@@ -10,6 +10,7 @@ from sparse3d_shared._layers.unet import UNetBase
 
 from ._forwarding import Forwarding
 from ._parts import PARTS
+from ._tensors import MlxSparseTensor
 
 
 class MlxSparseModule(nn.Module, SparseLayer):
@@ -45,6 +46,6 @@ class MlxSparseSequential(nn.Module, SparseLayer):
         return [(name, layer) for name, layer in self.items() if isinstance(layer, nn.Module)]
 
 
-class MlxSparseUNet(UNetBase, Forwarding):
+class MlxSparseUNet(UNetBase[MlxSparseTensor], Forwarding):
     __doc__ = UNetBase.__doc__
     _parts = PARTS

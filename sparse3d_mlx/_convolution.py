@@ -113,15 +113,15 @@ class _Convolution(ConvSettings, Forwarding):
         return self._describe(self.bias is not None)
 
 
-class MlxSparseConv3d(ConvBase, _Convolution):
+class MlxSparseConv3d(ConvBase[MlxSparseTensor], _Convolution):
     """Dense convolution, read at the active sites. See `sparse3d.SparseConv3d` for the rules."""
 
 
-class MlxSparseInverseConv3d(InverseConvBase, _Convolution):
+class MlxSparseInverseConv3d(InverseConvBase[MlxSparseTensor], _Convolution):
     """Undoes the latest strided layer's change of sites. See `sparse3d.SparseInverseConv3d`."""
 
 
-class MlxSparseConvTranspose3d(TransposedConvBase, _Convolution):
+class MlxSparseConvTranspose3d(TransposedConvBase[MlxSparseTensor], _Convolution):
     """Dense `conv_transpose3d`, on every site that it reaches.
 
     See `sparse3d.SparseConvTranspose3d`.

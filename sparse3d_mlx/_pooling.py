@@ -2,10 +2,11 @@
 
 from sparse3d_shared._layers.weightless import GlobalPoolBase, PoolBase
 
+from ._tensors import MlxSparseTensor
 from ._weightless import Weightless
 
 
-class MlxSparseMaxPool3d(PoolBase, Weightless):
+class MlxSparseMaxPool3d(PoolBase[MlxSparseTensor], Weightless):
     """The greatest value among the voxels present in each window, even if it is negative.
 
     See `sparse3d.SparseMaxPool3d`.
@@ -14,7 +15,7 @@ class MlxSparseMaxPool3d(PoolBase, Weightless):
     _op = "max"
 
 
-class MlxSparseAvgPool3d(PoolBase, Weightless):
+class MlxSparseAvgPool3d(PoolBase[MlxSparseTensor], Weightless):
     """The mean of the voxels present in each window. See `sparse3d.SparseAvgPool3d`."""
 
     _op = "mean"

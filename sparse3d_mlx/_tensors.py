@@ -15,7 +15,7 @@ Batch = TypeVar("Batch", bound="MlxVarLenTensor")
 Sparse = TypeVar("Sparse", bound="MlxSparseTensor")
 
 
-class MlxVarLenTensor(VarLenBase):
+class MlxVarLenTensor(VarLenBase[mx.array]):
     """Rows of features, split into samples of any lengths.
 
     Args:
@@ -37,6 +37,7 @@ class MlxVarLenTensor(VarLenBase):
         return mx.default_device()
 
     def astype(self: Batch, dtype: mx.Dtype) -> Batch:
+        """With features of this dtype."""
         return self._with_feats(self.feats.astype(dtype))
 
     def to(self: Batch, dtype: mx.Dtype) -> Batch:
@@ -48,18 +49,23 @@ class MlxVarLenTensor(VarLenBase):
         return self.astype(dtype)
 
     def half(self: Batch) -> Batch:
+        """With float16 features."""
         return self.astype(mx.float16)
 
     def bfloat16(self: Batch) -> Batch:
+        """With bfloat16 features."""
         return self.astype(mx.bfloat16)
 
     def float(self: Batch) -> Batch:
+        """With float32 features."""
         return self.astype(mx.float32)
 
     def double(self: Batch) -> Batch:
+        """With float64 features."""
         return self.astype(mx.float64)
 
     def detach(self: Batch) -> Batch:
+        """The same rows, with no gradient to `feats`."""
         return self._with_feats(mx.stop_gradient(self.feats))
 
     def clone(self: Batch) -> Batch:
@@ -73,7 +79,7 @@ class MlxVarLenTensor(VarLenBase):
         return parts
 
 
-class MlxSparseTensor(SparseBase, MlxVarLenTensor):
+class MlxSparseTensor(SparseBase[mx.array], MlxVarLenTensor):
     """Features on distinct integer sites.
 
     Args:

@@ -1,7 +1,7 @@
 """What the shared tensor logic needs from an array library, and its NumPy form."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from .plan_ops import HOST, PlanArray, PlanOps
 
 # An array of the framework in use.
 Array = Any
+# The same in a public signature, where a front end's classes tell type checkers which it is.
+A = TypeVar("A", bound=Any)
 
 
 class Framework:

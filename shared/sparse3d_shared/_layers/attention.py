@@ -1,13 +1,16 @@
 """The attention modules. A front end mixes each with its module class and gives it parts."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, overload
 
 from .._core.checks import Size, check_choice, checked_int, checked_triple, plain_size
 from .._core.framework import Array
 from .._ops.attention import full_attention, rms_normalise, rotate, windowed_self_attention
+from .._tensors.sparse import Self as Sparse
 from .._tensors.varlen import VarLenBase, feats_of, like
 from .parts import Parts
+
+Rows = TypeVar("Rows")  # A tensor of ours, or a dense array.
 
 
 class RMSNormBase:
@@ -26,7 +29,7 @@ class RMSNormBase:
             (checked_int("heads", heads), checked_int("dim", dim)), 1, 0
         )
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Rows) -> Rows:
         return rms_normalise(self._parts.framework, x, self.gamma)
 
 
@@ -54,6 +57,12 @@ class RotaryBase:
         if len(rope_freq) != 2 or rope_freq[1] <= 0:
             raise ValueError(f"rope_freq must be (frequency, positive base), got {rope_freq!r}.")
         self.rope_freq = (float(rope_freq[0]), float(rope_freq[1]))
+
+    @overload
+    def forward(self, q: Sparse, k: None = None) -> Sparse: ...
+
+    @overload
+    def forward(self, q: Sparse, k: Sparse) -> tuple[Sparse, Sparse]: ...
 
     def forward(self, q: Any, k: Any = None) -> Any:
         """The turned `q`, or `(q, k)`, from sparse tensors with (T, H, head_dim) features."""
@@ -116,7 +125,7 @@ class AttentionBase:
         if use_rope:
             self.rope = self._parts.rotary(self.head_dim, rope_freq=rope_freq)
 
-    def forward(self, x: Any, context: Any = None) -> Any:
+    def forward(self, x: Rows, context: Any = None) -> Rows:
         if self._type == "self":
             q, k, v = self._heads("x", x, self.channels, self.to_qkv)
         elif context is None:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from .._core.checks import Size, checked_int, checked_triple
 from .._core.framework import Framework
 from .._geometry.kernel_geometry import UNIT
 from .._ops.convolution import Kind, describe, rule_of
+from .._tensors.sparse import Self as Sparse
 
 
 class ConvSettings:
@@ -62,7 +63,7 @@ class ConvSettings:
         return ", ".join(parts if has_bias else [*parts, "bias=False"])
 
 
-class ConvBase(ConvSettings):
+class ConvBase(ConvSettings, Generic[Sparse]):
     _kind = "forward"
 
     def __init__(
@@ -84,7 +85,8 @@ class ConvBase(ConvSettings):
         self._configure(in_channels, out_channels, *settings, groups, site_rule)
         self._make_parameters(bias, inverse=False)
 
-    def forward(self, x: Any, onto: Any = None) -> Any:
+    def forward(self, x: Sparse, onto: Any = None) -> Sparse:
+        """The result on the layer's own output sites, or on those of `onto`."""
         conv = describe(
             self._framework,
             "forward",
@@ -97,7 +99,7 @@ class ConvBase(ConvSettings):
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key, onto)
 
 
-class InverseConvBase(ConvSettings):
+class InverseConvBase(ConvSettings, Generic[Sparse]):
     _kind = "inverse"
 
     def __init__(
@@ -118,7 +120,7 @@ class InverseConvBase(ConvSettings):
         self._configure(in_channels, out_channels, *settings, groups, site_rule)
         self._make_parameters(bias, inverse=True)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Sparse) -> Sparse:
         conv = describe(
             self._framework,
             "inverse",
@@ -131,7 +133,7 @@ class InverseConvBase(ConvSettings):
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key)
 
 
-class TransposedConvBase(ConvSettings):
+class TransposedConvBase(ConvSettings, Generic[Sparse]):
     _kind = "transposed"
 
     def __init__(
@@ -153,7 +155,8 @@ class TransposedConvBase(ConvSettings):
         )
         self._make_parameters(bias, inverse=True)
 
-    def forward(self, x: Any, onto: Any = None) -> Any:
+    def forward(self, x: Sparse, onto: Any = None) -> Sparse:
+        """The result on the layer's own output sites, or on those of `onto`."""
         conv = describe(
             self._framework,
             "transposed",

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from .._core.checks import Size, checked_int
 from .._core.framework import Array
+from .._tensors.varlen import Self as Batch
 from .._tensors.varlen import VarLenBase, feats_of, like
 from .parts import Parts
 
@@ -29,7 +30,7 @@ class FeedForwardBase:
         widen, narrow = parts.sparse_linear(channels, hidden), parts.sparse_linear(hidden, channels)
         self.mlp = parts.sequence([widen, parts.gelu("tanh"), narrow])
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Batch) -> Batch:
         for layer in self.mlp:
             x = layer(x)
         return x
@@ -163,7 +164,7 @@ class BlockBase(BlockStages):
             ln_affine=ln_affine,
         )
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Batch) -> Batch:
         return self._run(x)
 
 
@@ -207,7 +208,7 @@ class CrossBlockBase(BlockStages):
             ln_affine=ln_affine,
         )
 
-    def forward(self, x: Any, context: Any) -> Any:
+    def forward(self, x: Batch, context: Any) -> Batch:
         return self._run(x, context=context)
 
 
@@ -250,7 +251,7 @@ class ModulatedBlockBase(BlockStages):
             share_mod=share_mod,
         )
 
-    def forward(self, x: Any, mod: Array) -> Any:
+    def forward(self, x: Batch, mod: Array) -> Batch:
         return self._run(x, mod=mod)
 
 
@@ -296,5 +297,5 @@ class ModulatedCrossBlockBase(BlockStages):
             share_mod=share_mod,
         )
 
-    def forward(self, x: Any, mod: Array, context: Any) -> Any:
+    def forward(self, x: Batch, mod: Array, context: Any) -> Batch:
         return self._run(x, mod=mod, context=context)

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from .._core.checks import checked_int
+from .._tensors.sparse import Self as Sparse
 from .parts import Parts
 
 
-class UNetBase:
+class UNetBase(Generic[Sparse]):
     """A residual U-Net with batch norm, whose output lies on its input's sites.
 
     A stem leads to the first width. Each further level is entered by a kernel-2, stride-2
@@ -48,7 +49,7 @@ class UNetBase:
         self.head = parts.conv(widths[0], out_channels, 1)
         self.relu = parts.relu(inplace=True)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Sparse) -> Sparse:
         x, skips = self._run_stage(self.encoders[0], self.relu(_run(self.stem, x))), []
         for level, down in enumerate(self.downs, start=1):
             skips.append(x)

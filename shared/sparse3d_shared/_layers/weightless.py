@@ -1,11 +1,14 @@
 """The pooling and resampling modules. A front end mixes each with its `Weightless` module."""
 
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from .._core.checks import Size, check_choice, checked_triple, plain_size
+from .._core.framework import A
 from .._ops import pooling, resampling
 from .._ops.convolution import describe, rule_of
+from .._tensors.sparse import Self as Sparse
+from .._tensors.varlen import VarLenBase
 from .parts import Parts
 
 
@@ -20,7 +23,7 @@ class WeightlessBase:
         return x
 
 
-class PoolBase(WeightlessBase):
+class PoolBase(WeightlessBase, Generic[Sparse]):
     _op: ClassVar[str]
 
     def __init__(
@@ -47,7 +50,7 @@ class PoolBase(WeightlessBase):
         self.stride, self.dilation, self.padding = conv.stride, conv.dilation, conv.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Sparse) -> Sparse:
         x, parts = self._sparse(x), self._parts
         conv = describe(
             parts.framework, "forward", self.stride, self.dilation, self.padding, self.site_rule
@@ -68,7 +71,7 @@ class GlobalPoolBase(WeightlessBase):
     def __init__(self) -> None:
         super().__init__()
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: VarLenBase[A]) -> A:
         self._parts.var_len._check_instance("x", x)
         return pooling.pool_samples(x, self._parts.reduce_rows, self._op)
 
@@ -83,37 +86,37 @@ class _Resampling(WeightlessBase):
         return f"factor={self.factor}"
 
 
-class DownsampleBase(_Resampling):
+class DownsampleBase(_Resampling, Generic[Sparse]):
     def __init__(self, factor: Size, mode: str = "mean") -> None:
         super().__init__(factor)
         check_choice("mode", mode, resampling.DOWNSAMPLING_MODES)
         self.mode = mode
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Sparse) -> Sparse:
         return resampling.downsample(
             self._sparse(x), self._parts.reduce_rows, self.factor, self.mode
         )
 
 
-class UpsampleBase(_Resampling):
-    def forward(self, x: Any, subdivision: Any = None) -> Any:
+class UpsampleBase(_Resampling, Generic[Sparse]):
+    def forward(self, x: Sparse, subdivision: Any = None) -> Sparse:
         return resampling.upsample(
             self._sparse(x), self._parts.reduce_rows, self.factor, subdivision
         )
 
 
-class Spatial2ChannelBase(_Resampling):
+class Spatial2ChannelBase(_Resampling, Generic[Sparse]):
     def __init__(self, factor: Size = 2) -> None:
         super().__init__(factor)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Sparse) -> Sparse:
         return resampling.spatial_to_channel(self._sparse(x), self._parts.reduce_rows, self.factor)
 
 
-class Channel2SpatialBase(_Resampling):
+class Channel2SpatialBase(_Resampling, Generic[Sparse]):
     def __init__(self, factor: Size = 2) -> None:
         super().__init__(factor)
 
-    def forward(self, x: Any, subdivision: Any = None) -> Any:
+    def forward(self, x: Sparse, subdivision: Any = None) -> Sparse:
         x = self._sparse(x)
         return resampling.channel_to_spatial(x, self._parts.reduce_rows, self.factor, subdivision)

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any, TypeVar
 
 from .._core.checks import check_batch_size, checked_int, checked_triple, per_axis
-from .._core.framework import Array
+from .._core.framework import A, Array
 from .._core.tracing import untraced
 from .._geometry.samples import Samples, sample_of_rows
 from .._geometry.sites import SiteSet, largest_extent
@@ -16,22 +16,22 @@ from .sample_math import split_samples
 from .storage import FORMAT, Scale, check_format, load_scale, load_sites, store_scale, store_sites
 from .varlen import VarLenBase
 
-Self = TypeVar("Self", bound="SparseBase")
+Self = TypeVar("Self", bound="SparseBase[Any]")
 
 _UNIT_SCALE = (Fraction(1),) * 3
 
 
-class SparseBase(VarLenBase):
+class SparseBase(VarLenBase[A]):
     def __init__(
         self,
         feats: Any = None,
-        coords: Array | None = None,
+        coords: A | None = None,
         shape: Sequence[int] | None = None,
         *,
         spatial_shape: Any = None,
         scale: Any = None,
         spatial_cache: Mapping[Any, Any] | None = None,
-        data: Mapping[str, Array] | None = None,
+        data: Mapping[str, A] | None = None,
         _structure: Any = None,
     ) -> None:
         if _structure is not None:  # From `dataclasses.replace`, in PyTorch's distributed wrappers.
@@ -55,7 +55,7 @@ class SparseBase(VarLenBase):
     @classmethod
     @untraced
     def from_tensor_list(  # type: ignore[override]
-        cls: type[Self], feats_list: Sequence[Array], coords_list: Sequence[Array]
+        cls: type[Self], feats_list: Sequence[A], coords_list: Sequence[A]
     ) -> Self:
         """A batch with one sample for each pair of (n, *C) features and (n, 3) or (n, 4) coords.
 
@@ -77,13 +77,13 @@ class SparseBase(VarLenBase):
         return cls(feats, cls._batched_coords(cells, lengths), (len(lengths),))
 
     @untraced
-    def to_tensor_list(self) -> tuple[list[Array], list[Array]]:
+    def to_tensor_list(self) -> tuple[list[A], list[A]]:
         """Each sample's features, and each sample's (n, 4) coordinates."""
         return super().to_tensor_list(), split_samples(self._framework, self.coords, self._samples)
 
     @classmethod
     @untraced
-    def from_dense(cls: type[Self], dense: Array, mask: Array | None = None) -> Self:
+    def from_dense(cls: type[Self], dense: A, mask: A | None = None) -> Self:
         """The sites of a (B, *C, X, Y, Z) array where a (B, X, Y, Z) mask is true.
 
         Without a mask, the sites with a non-zero feature. The result declares the array's extent.
@@ -92,17 +92,17 @@ class SparseBase(VarLenBase):
         return cls(feats, coords, (dense.shape[0],), spatial_shape=tuple(dense.shape[-3:]))
 
     @untraced
-    def to_dense(self) -> Array:  # type: ignore[override]
+    def to_dense(self) -> A:  # type: ignore[override]
         """The (B, *C, X, Y, Z) array, with zeros off the sites. Differentiable."""
         return to_grid(self._framework, self._feats, self._sites)
 
     @property
-    def coords(self) -> Array:
+    def coords(self) -> A:
         """The (N, 4) int32 rows (batch, x, y, z). May be assigned, or edited in place."""
         return self._coordinates.coords(self._feats)
 
     @coords.setter
-    def coords(self, coords: Array) -> None:
+    def coords(self, coords: A) -> None:
         check_coords(self._framework, coords)
         coordinates = self._coordinates
         self._coordinates = coordinates.showing(
@@ -110,12 +110,12 @@ class SparseBase(VarLenBase):
         )
 
     @property
-    def data(self) -> dict[str, Array]:
+    def data(self) -> dict[str, A]:
         """`feats` and `coords` as a dict. Assigning it, or one of its items, changes the tensor."""
         return _Data(self)
 
     @data.setter
-    def data(self, data: Mapping[str, Array]) -> None:
+    def data(self, data: Mapping[str, A]) -> None:
         feats, coords = _unpack(data)
         self._check_pair(feats, coords)
         self._feats, self.coords = feats, coords
@@ -142,7 +142,7 @@ class SparseBase(VarLenBase):
     def _scale(self, scale: Any) -> None:
         self._scale_factors = _UNIT_SCALE if scale is None else _checked_scale(scale)
 
-    def replace(self: Self, feats: Array, coords: Array | None = None) -> Self:
+    def replace(self: Self, feats: A, coords: A | None = None) -> Self:
         """New features on the same sites, sharing their caches, or on other coordinates.
 
         Other coordinates keep the scale, a declared extent and trailing empty samples.

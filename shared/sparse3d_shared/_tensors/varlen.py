@@ -3,39 +3,33 @@
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from .._core.checks import check_row_count, type_name
-from .._core.framework import Array, Framework, cached_array
+from .._core.framework import A, Array, Framework, cached_array
 from .._core.plan_ops import inverse_permutation
 from .._core.tracing import untraced
 from .._geometry.samples import Samples, chosen_samples, layout_from_lengths, sample_of_rows
 from .sample_math import checked_axes, pad_samples, reduce_feats, split_samples, spread_over_rows
 from .storage import FORMAT, check_format
 
-Self = TypeVar("Self", bound="VarLenBase")
+Self = TypeVar("Self", bound="VarLenBase[Any]")
 Dims = int | Sequence[int] | None
 
 
-def _arithmetic(op: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def forward(self: "VarLenBase", other: Any) -> Any:
-        return self._combine(other, op)
-
-    def reflected(self: "VarLenBase", other: Any) -> Any:
-        return self._combine(other, lambda left, right: op(right, left))
-
-    return forward, reflected
+def _reflected(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda left, right: op(right, left)
 
 
-class VarLenBase:
+class VarLenBase(Generic[A]):
     _framework: ClassVar[Framework]
     __array_ufunc__ = None  # Makes NumPy scalars on the left defer to the reflected operators.
 
-    def __init__(self, feats: Array, layout: Sequence[slice] | None = None) -> None:
+    def __init__(self, feats: A, layout: Sequence[slice] | None = None) -> None:
         self._check_feats(feats)
-        self._feats = feats
+        self._feats: Array = feats
         rows = feats.shape[0]
         self._own_samples = Samples([rows]) if layout is None else Samples.from_layout(layout, rows)
 
@@ -45,7 +39,7 @@ class VarLenBase:
         return layout_from_lengths(lengths)
 
     @classmethod
-    def from_tensor_list(cls: type[Self], tensors: Sequence[Array]) -> Self:
+    def from_tensor_list(cls: type[Self], tensors: Sequence[A]) -> Self:
         """A batch with one sample for each (n, *C) array."""
         feats = cls._join_feats("tensors", tensors, 0)
         return cls(feats, layout_from_lengths([tensor.shape[0] for tensor in tensors]))
@@ -56,12 +50,12 @@ class VarLenBase:
         return split_samples(self._framework, self._feats, self._samples)
 
     @property
-    def feats(self) -> Array:
+    def feats(self) -> A:
         """The (N, *C) features."""
         return self._feats
 
     @feats.setter
-    def feats(self, feats: Array) -> None:
+    def feats(self, feats: A) -> None:
         self._check_feats(feats)
         self._feats = feats
 
@@ -72,17 +66,21 @@ class VarLenBase:
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `feats`."""
         return self._feats.ndim
 
     def dim(self) -> int:
+        """`ndim`."""
         return self.ndim
 
     @property
     def dtype(self) -> Any:
+        """That of `feats`."""
         return self._feats.dtype
 
     @property
     def device(self) -> Any:
+        """That of `feats`."""
         return self._framework.device(self._feats)
 
     @property
@@ -95,14 +93,14 @@ class VarLenBase:
 
     @property
     @untraced
-    def seqlen(self) -> Array:
+    def seqlen(self) -> A:
         """The (B,) int64 row counts."""
         samples = self._samples
         return self._cached(samples, "seqlen", lambda: np.array(samples.lengths, np.int64))
 
     @property
     @untraced
-    def cum_seqlen(self) -> Array:
+    def cum_seqlen(self) -> A:
         """The (B + 1,) int64 row offsets."""
         samples = self._samples
         samples.require_grouped("cum_seqlen")
@@ -110,7 +108,7 @@ class VarLenBase:
 
     @property
     @untraced
-    def batch_broadcast_map(self) -> Array:
+    def batch_broadcast_map(self) -> A:
         """The (N,) int64 sample of each row."""
         samples = self._samples
 
@@ -124,7 +122,7 @@ class VarLenBase:
 
     batch_boardcast_map = batch_broadcast_map  # TRELLIS's spelling.
 
-    def replace(self: Self, feats: Array) -> Self:
+    def replace(self: Self, feats: A) -> Self:
         """New features on the same structure, sharing its caches."""
         self._check_feats(feats)
         if feats.shape[0] != self._feats.shape[0]:
@@ -158,7 +156,7 @@ class VarLenBase:
         ]
 
     @untraced
-    def reduce(self, op: str, dim: Dims = None, keepdim: bool = False) -> Array:
+    def reduce(self, op: str, dim: Dims = None, keepdim: bool = False) -> A:
         """The "sum", "mean", "prod" or population "std" over axes of `feats`.
 
         With `dim` None or including 0, reduces `feats` as it is. Otherwise reduces those axes and
@@ -166,16 +164,20 @@ class VarLenBase:
         """
         return reduce_feats(self._framework, self._feats, lambda: self._samples, op, dim, keepdim)
 
-    def sum(self, dim: Dims = None, keepdim: bool = False) -> Array:
+    def sum(self, dim: Dims = None, keepdim: bool = False) -> A:
+        """`reduce` by "sum"."""
         return self.reduce("sum", dim, keepdim)
 
-    def mean(self, dim: Dims = None, keepdim: bool = False) -> Array:
+    def mean(self, dim: Dims = None, keepdim: bool = False) -> A:
+        """`reduce` by "mean"."""
         return self.reduce("mean", dim, keepdim)
 
-    def prod(self, dim: Dims = None, keepdim: bool = False) -> Array:
+    def prod(self, dim: Dims = None, keepdim: bool = False) -> A:
+        """`reduce` by "prod"."""
         return self.reduce("prod", dim, keepdim)
 
-    def std(self, dim: Dims = None, keepdim: bool = False) -> Array:
+    def std(self, dim: Dims = None, keepdim: bool = False) -> A:
+        """`reduce` by "std"."""
         return self.reduce("std", dim, keepdim)
 
     @untraced
@@ -185,9 +187,11 @@ class VarLenBase:
 
     @untraced
     def __len__(self) -> int:
+        """The number of samples, not of rows."""
         return len(self._samples)
 
     def __iter__(self: Self) -> Iterator[Self]:
+        """Each sample, as a batch of one."""
         return (self[sample] for sample in range(len(self)))
 
     @untraced
@@ -202,10 +206,30 @@ class VarLenBase:
     def __neg__(self: Self) -> Self:
         return self._with_feats(-self._feats)
 
-    __add__, __radd__ = _arithmetic(operator.add)
-    __sub__, __rsub__ = _arithmetic(operator.sub)
-    __mul__, __rmul__ = _arithmetic(operator.mul)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    def __add__(self: Self, other: Any) -> Self:
+        """Add a number, a tensor on the same rows, or an array per sample or per row."""
+        return self._combine(other, operator.add)
+
+    def __radd__(self: Self, other: Any) -> Self:
+        return self._combine(other, _reflected(operator.add))
+
+    def __sub__(self: Self, other: Any) -> Self:
+        return self._combine(other, operator.sub)
+
+    def __rsub__(self: Self, other: Any) -> Self:
+        return self._combine(other, _reflected(operator.sub))
+
+    def __mul__(self: Self, other: Any) -> Self:
+        return self._combine(other, operator.mul)
+
+    def __rmul__(self: Self, other: Any) -> Self:
+        return self._combine(other, _reflected(operator.mul))
+
+    def __truediv__(self: Self, other: Any) -> Self:
+        return self._combine(other, operator.truediv)
+
+    def __rtruediv__(self: Self, other: Any) -> Self:
+        return self._combine(other, _reflected(operator.truediv))
 
     def __repr__(self) -> str:
         rows, *channels = self._feats.shape
