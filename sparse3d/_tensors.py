@@ -5,21 +5,20 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparse3d_shared._core.tracing import set_tracer
 from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
 
 from ._arrays.framework import TORCH
 from ._compile.attributes import make_traceable
-from ._compile.tracing import TorchTracer
-from ._interop.pytree import Structure, pose_as_dataclass, register_pytree
+from ._interop.pytree import Structure, register_pytree
 from ._interop.transport import register_transport
+from ._private import pose_as_dataclass
 
 Batch = TypeVar("Batch", bound="VarLenTensor")
 Sparse = TypeVar("Sparse", bound="SparseTensor")
 
 
-class VarLenTensor(VarLenBase):
+class VarLenTensor(VarLenBase[torch.Tensor]):
     """Rows of features, split into samples of any lengths.
 
     Args:
@@ -50,27 +49,35 @@ class VarLenTensor(VarLenBase):
         return self._with_feats(feats)
 
     def type(self: Batch, dtype: Any) -> Batch:
+        """With features of this dtype, or of this legacy tensor type."""
         return self.to(self.feats[:0].type(dtype))
 
     def cpu(self: Batch) -> Batch:
+        """With features and coordinates on the CPU."""
         return self.to("cpu")
 
     def cuda(self: Batch, device: Any = None, non_blocking: bool = False) -> Batch:
+        """With features and coordinates on a GPU, which builds its own maps."""
         return self.to(self.feats[:0].cuda(device), non_blocking=non_blocking)
 
     def half(self: Batch) -> Batch:
+        """With float16 features."""
         return self.to(torch.float16)
 
     def bfloat16(self: Batch) -> Batch:
+        """With bfloat16 features."""
         return self.to(torch.bfloat16)
 
     def float(self: Batch) -> Batch:
+        """With float32 features."""
         return self.to(torch.float32)
 
     def double(self: Batch) -> Batch:
+        """With float64 features."""
         return self.to(torch.float64)
 
     def detach(self: Batch) -> Batch:
+        """The same rows, with no gradient to `feats`."""
         return self._with_feats(self.feats.detach())
 
     def clone(self: Batch) -> Batch:
@@ -78,10 +85,11 @@ class VarLenTensor(VarLenBase):
         return self._transferred(self.feats.clone())
 
     def pin_memory(self: Batch) -> Batch:
+        """With the features, but not the coordinates, in page-locked memory."""
         return self._with_feats(self.feats.pin_memory())
 
 
-class SparseTensor(SparseBase, VarLenTensor):
+class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
     """Features on distinct integer sites.
 
     Args:
@@ -145,6 +153,5 @@ make_traceable(VarLenTensor)
 register_pytree(VarLenTensor)
 pose_as_dataclass(VarLenTensor, "feats", "layout")
 pose_as_dataclass(SparseTensor, "feats", "_structure")
-set_tracer(TorchTracer())
 # Their stored form is plain values and tensors, so `torch.load` can open it with `weights_only`.
 torch.serialization.add_safe_globals([VarLenTensor, SparseTensor])

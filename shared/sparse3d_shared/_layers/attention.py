@@ -1,13 +1,16 @@
 """The attention modules. A front end mixes each with its module class and gives it parts."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, overload
 
 from .._core.checks import Size, check_choice, checked_int, checked_triple, plain_size
 from .._core.framework import Array
 from .._ops.attention import full_attention, rms_normalise, rotate, windowed_self_attention
+from .._tensors.sparse import Self as Sparse
 from .._tensors.varlen import VarLenBase, feats_of, like
 from .parts import Parts
+
+Rows = TypeVar("Rows")  # A tensor of ours, or a dense array.
 
 
 class RMSNormBase:
@@ -26,7 +29,7 @@ class RMSNormBase:
             (checked_int("heads", heads), checked_int("dim", dim)), 1, 0
         )
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Rows) -> Rows:
         return rms_normalise(self._parts.framework, x, self.gamma)
 
 
@@ -55,6 +58,12 @@ class RotaryBase:
             raise ValueError(f"rope_freq must be (frequency, positive base), got {rope_freq!r}.")
         self.rope_freq = (float(rope_freq[0]), float(rope_freq[1]))
 
+    @overload
+    def forward(self, q: Sparse, k: None = None) -> Sparse: ...
+
+    @overload
+    def forward(self, q: Sparse, k: Sparse) -> tuple[Sparse, Sparse]: ...
+
     def forward(self, q: Any, k: Any = None) -> Any:
         """The turned `q`, or `(q, k)`, from sparse tensors with (T, H, head_dim) features."""
         settings = self.head_dim, self.dim, self.rope_freq
@@ -81,8 +90,6 @@ class AttentionBase:
     """
 
     _parts: ClassVar[Parts]
-    _rms_norm_class: ClassVar[type]
-    _rotary_class: ClassVar[type]
 
     def __init__(
         self,
@@ -112,13 +119,13 @@ class AttentionBase:
             self.to_q = self._parts.linear(channels, channels, qkv_bias)
             self.to_kv = self._parts.linear(self.ctx_channels, 2 * channels, qkv_bias)
         if qk_rms_norm:
-            self.q_rms_norm = self._rms_norm_class(self.head_dim, num_heads)
-            self.k_rms_norm = self._rms_norm_class(self.head_dim, num_heads)
+            self.q_rms_norm = self._parts.rms_norm(self.head_dim, num_heads)
+            self.k_rms_norm = self._parts.rms_norm(self.head_dim, num_heads)
         self.to_out = self._parts.linear(channels, channels)
         if use_rope:
-            self.rope = self._rotary_class(self.head_dim, rope_freq=rope_freq)
+            self.rope = self._parts.rotary(self.head_dim, rope_freq=rope_freq)
 
-    def forward(self, x: Any, context: Any = None) -> Any:
+    def forward(self, x: Rows, context: Any = None) -> Rows:
         if self._type == "self":
             q, k, v = self._heads("x", x, self.channels, self.to_qkv)
         elif context is None:

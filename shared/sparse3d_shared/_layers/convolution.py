@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from .._core.checks import Size, checked_int, checked_triple
+from .._core.framework import Framework
 from .._geometry.kernel_geometry import UNIT
 from .._ops.convolution import Kind, describe, rule_of
+from .._tensors.sparse import Self as Sparse
 
 
 class ConvSettings:
     """The arguments of a convolution layer, checked."""
 
     _kind: ClassVar[Kind]
+    _framework: ClassVar[Framework]
     _convolve: Any  # The front end's `convolve`.
     weight: Any
     bias: Any
@@ -32,7 +35,7 @@ class ConvSettings:
         groups: int,
         site_rule: str = "covering",
     ) -> None:
-        conv = describe(self._kind, stride, dilation, padding, site_rule, groups)
+        conv = describe(self._framework, self._kind, stride, dilation, padding, site_rule, groups)
         self.kernel_size = rule_of(conv, checked_triple("kernel_size", kernel_size)).geometry.kernel
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
@@ -60,7 +63,7 @@ class ConvSettings:
         return ", ".join(parts if has_bias else [*parts, "bias=False"])
 
 
-class ConvBase(ConvSettings):
+class ConvBase(ConvSettings, Generic[Sparse]):
     _kind = "forward"
 
     def __init__(
@@ -82,14 +85,21 @@ class ConvBase(ConvSettings):
         self._configure(in_channels, out_channels, *settings, groups, site_rule)
         self._make_parameters(bias, inverse=False)
 
-    def forward(self, x: Any, onto: Any = None) -> Any:
+    def forward(self, x: Sparse, onto: Any = None) -> Sparse:
+        """The result on the layer's own output sites, or on those of `onto`."""
         conv = describe(
-            "forward", self.stride, self.dilation, self.padding, self.site_rule, self.groups
+            self._framework,
+            "forward",
+            self.stride,
+            self.dilation,
+            self.padding,
+            self.site_rule,
+            self.groups,
         )
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key, onto)
 
 
-class InverseConvBase(ConvSettings):
+class InverseConvBase(ConvSettings, Generic[Sparse]):
     _kind = "inverse"
 
     def __init__(
@@ -110,12 +120,20 @@ class InverseConvBase(ConvSettings):
         self._configure(in_channels, out_channels, *settings, groups, site_rule)
         self._make_parameters(bias, inverse=True)
 
-    def forward(self, x: Any) -> Any:
-        conv = describe("inverse", self.stride, self.dilation, None, self.site_rule, self.groups)
+    def forward(self, x: Sparse) -> Sparse:
+        conv = describe(
+            self._framework,
+            "inverse",
+            self.stride,
+            self.dilation,
+            None,
+            self.site_rule,
+            self.groups,
+        )
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key)
 
 
-class TransposedConvBase(ConvSettings):
+class TransposedConvBase(ConvSettings, Generic[Sparse]):
     _kind = "transposed"
 
     def __init__(
@@ -137,8 +155,16 @@ class TransposedConvBase(ConvSettings):
         )
         self._make_parameters(bias, inverse=True)
 
-    def forward(self, x: Any, onto: Any = None) -> Any:
-        conv = describe("transposed", self.stride, self.dilation, self.padding, groups=self.groups)
+    def forward(self, x: Sparse, onto: Any = None) -> Sparse:
+        """The result on the layer's own output sites, or on those of `onto`."""
+        conv = describe(
+            self._framework,
+            "transposed",
+            self.stride,
+            self.dilation,
+            self.padding,
+            groups=self.groups,
+        )
         return self._convolve(x, self.weight, self.bias, conv, self.indice_key, onto)
 
 

@@ -1,35 +1,29 @@
 """The pooling and resampling modules. A front end mixes each with its `Weightless` module."""
 
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 from .._core.checks import Size, check_choice, checked_triple, plain_size
-from .._geometry.neighbours import Search
+from .._core.framework import A
 from .._ops import pooling, resampling
 from .._ops.convolution import describe, rule_of
-from .._tensors.sparse import SparseBase
+from .._tensors.sparse import Self as Sparse
 from .._tensors.varlen import VarLenBase
+from .parts import Parts
 
 
 class WeightlessBase:
-    """What these layers need of a front end."""
-
-    _sparse_class: ClassVar[type[SparseBase]]
-    _var_len_class: ClassVar[type[VarLenBase]]
-    _reduce_rows: Any  # Its `ReduceRows`.
-
-    def _search_for(self, x: Any) -> Search:
-        raise NotImplementedError
+    _parts: ClassVar[Parts]
 
     def _describe(self) -> str:
         return ""
 
     def _sparse(self, x: Any) -> Any:
-        self._sparse_class._check_instance("x", x)
+        self._parts.sparse._check_instance("x", x)
         return x
 
 
-class PoolBase(WeightlessBase):
+class PoolBase(WeightlessBase, Generic[Sparse]):
     _op: ClassVar[str]
 
     def __init__(
@@ -45,18 +39,25 @@ class PoolBase(WeightlessBase):
         super().__init__()
         kernel = checked_triple("kernel_size", kernel_size)
         conv = describe(
-            "forward", kernel if stride is None else stride, dilation, padding, site_rule
+            self._parts.framework,
+            "forward",
+            kernel if stride is None else stride,
+            dilation,
+            padding,
+            site_rule,
         )
         self.kernel_size = rule_of(conv, kernel).geometry.kernel
         self.stride, self.dilation, self.padding = conv.stride, conv.dilation, conv.padding
         self.indice_key, self.site_rule = indice_key, site_rule
 
-    def forward(self, x: Any) -> Any:
-        search = self._search_for(self._sparse(x))
-        conv = describe("forward", self.stride, self.dilation, self.padding, self.site_rule)
+    def forward(self, x: Sparse) -> Sparse:
+        x, parts = self._sparse(x), self._parts
+        conv = describe(
+            parts.framework, "forward", self.stride, self.dilation, self.padding, self.site_rule
+        )
         kernel = checked_triple("kernel_size", self.kernel_size)
         return pooling.pool_windows(
-            self._reduce_rows, x, self._op, conv, kernel, search, self.indice_key
+            x, parts.reduce_rows, self._op, conv, kernel, parts.backend_for, self.indice_key
         )
 
     def _describe(self) -> str:
@@ -70,9 +71,9 @@ class GlobalPoolBase(WeightlessBase):
     def __init__(self) -> None:
         super().__init__()
 
-    def forward(self, x: Any) -> Any:
-        self._var_len_class._check_instance("x", x)
-        return pooling.pool_samples(self._reduce_rows, x, self._op)
+    def forward(self, x: VarLenBase[A]) -> A:
+        self._parts.var_len._check_instance("x", x)
+        return pooling.pool_samples(x, self._parts.reduce_rows, self._op)
 
 
 class _Resampling(WeightlessBase):
@@ -85,33 +86,37 @@ class _Resampling(WeightlessBase):
         return f"factor={self.factor}"
 
 
-class DownsampleBase(_Resampling):
+class DownsampleBase(_Resampling, Generic[Sparse]):
     def __init__(self, factor: Size, mode: str = "mean") -> None:
         super().__init__(factor)
         check_choice("mode", mode, resampling.DOWNSAMPLING_MODES)
         self.mode = mode
 
-    def forward(self, x: Any) -> Any:
-        return resampling.downsample(self._reduce_rows, self._sparse(x), self.factor, self.mode)
+    def forward(self, x: Sparse) -> Sparse:
+        return resampling.downsample(
+            self._sparse(x), self._parts.reduce_rows, self.factor, self.mode
+        )
 
 
-class UpsampleBase(_Resampling):
-    def forward(self, x: Any, subdivision: Any = None) -> Any:
-        return resampling.upsample(self._reduce_rows, self._sparse(x), self.factor, subdivision)
+class UpsampleBase(_Resampling, Generic[Sparse]):
+    def forward(self, x: Sparse, subdivision: Any = None) -> Sparse:
+        return resampling.upsample(
+            self._sparse(x), self._parts.reduce_rows, self.factor, subdivision
+        )
 
 
-class Spatial2ChannelBase(_Resampling):
+class Spatial2ChannelBase(_Resampling, Generic[Sparse]):
     def __init__(self, factor: Size = 2) -> None:
         super().__init__(factor)
 
-    def forward(self, x: Any) -> Any:
-        return resampling.spatial_to_channel(self._reduce_rows, self._sparse(x), self.factor)
+    def forward(self, x: Sparse) -> Sparse:
+        return resampling.spatial_to_channel(self._sparse(x), self._parts.reduce_rows, self.factor)
 
 
-class Channel2SpatialBase(_Resampling):
+class Channel2SpatialBase(_Resampling, Generic[Sparse]):
     def __init__(self, factor: Size = 2) -> None:
         super().__init__(factor)
 
-    def forward(self, x: Any, subdivision: Any = None) -> Any:
+    def forward(self, x: Sparse, subdivision: Any = None) -> Sparse:
         x = self._sparse(x)
-        return resampling.channel_to_spatial(self._reduce_rows, x, self.factor, subdivision)
+        return resampling.channel_to_spatial(x, self._parts.reduce_rows, self.factor, subdivision)
