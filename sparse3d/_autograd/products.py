@@ -7,8 +7,10 @@ import torch
 
 from sparse3d_shared._backends.choice import Backend
 from sparse3d_shared._backends.derivatives import pull_back_product, pull_back_weight_gradient
+from sparse3d_shared._backends.map_product import multiply_over, prepare
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
+from .._arrays.framework import TORCH
 from .._private import is_transforming
 
 
@@ -21,7 +23,7 @@ def gather_multiply(
 ) -> torch.Tensor:
     """Convolve (N, C_in) features over a map with a (G, C_out / G, K, C_in / G) weight."""
     if feats.is_meta:
-        return feats.new_empty((neighbours.gathering()[0].target_count, weight.shape[:2].numel()))
+        return feats.new_empty((prepare(neighbours), weight.shape[:2].numel()))
     if needs_autograd(feats, weight, bias):
         return _GatherMultiply.apply(feats, weight, bias, neighbours, backend)
     return multiply_untracked(feats, weight, bias, neighbours, backend)
@@ -35,9 +37,9 @@ def multiply_untracked(
     backend: Backend,
 ) -> torch.Tensor:
     if not is_autocasting(feats.device):
-        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+        return multiply_over(TORCH, backend, feats, weight, bias, neighbours)
     with own_precision(feats.device):
-        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+        return multiply_over(TORCH, backend, feats, weight, bias, neighbours)
 
 
 def needs_autograd(*operands: torch.Tensor | None) -> bool:

@@ -6,6 +6,8 @@ Both ends run one version of the library, so unlike a stored tensor this may hol
 import contextlib
 import io
 import pickle
+import weakref
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 
 from sparse3d_shared._core.cache import Cache
+from sparse3d_shared._core.framework import NUMPY
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.keys import SiteIndex
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
@@ -51,31 +54,36 @@ class _MapPickler(pickle.Pickler):
     """Keeps what searches found. The rest of a cache is quick to rebuild, or tied to a process."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, weakref.ref):
+            return weakref.ref, (value() or Cache(),)
         if not isinstance(value, Cache):
             return NotImplemented
-        kinds = (Cache, NeighbourMap, NeighbourTable, SiteIndex, np.ndarray)
-        return Cache, ({key: item for key, item in value.items() if isinstance(item, kinds)},)
+        kinds = (Cache, weakref.ref, NeighbourMap, NeighbourTable, SiteIndex, np.ndarray)
+        kept = {key: item for key, item in value.items() if isinstance(item, kinds)}
+        return Cache, (), None, None, iter(kept.items())  # Items last: one may lead back to it.
 
 
 def _send_coordinates(coordinates: Coordinates) -> Any:
     declared = coordinates.batch_size, coordinates.extent, coordinates.min_batch_size
     try:
         sites = coordinates.sites()
-        stored = store_sites(TORCH, sites, torch.empty(0, device="cpu"))
+        stored = store_sites(NUMPY, sites, None)
     except _BAD_INPUT:
         return _receive_unchecked, (coordinates._coords, *declared)
     buffers: list[pickle.PickleBuffer] = []
     outline = io.BytesIO()
-    _MapPickler(outline, 5, buffer_callback=buffers.append).dump(sites.cache)
-    # All arrays ride in one tensor, which PyTorch passes through shared memory, not the pipe.
+    _MapPickler(outline, 5, buffer_callback=buffers.append).dump((stored, sites.cache))
     spans, end = [], 0
     for buffer in buffers:
         spans.append(slice(end, end + buffer.raw().nbytes))
         end = -(-spans[-1].stop // _ALIGNMENT) * _ALIGNMENT
-    arrays = torch.empty(end, dtype=torch.uint8, device="cpu")
+    arrays = np.zeros(end, np.uint8)
     for span, buffer in zip(spans, buffers, strict=True):
-        arrays.numpy()[span] = np.frombuffer(buffer.raw(), np.uint8)
-    return _receive_coordinates, (stored, outline.getvalue(), arrays, spans, declared)
+        arrays[span] = np.frombuffer(buffer.raw(), np.uint8)
+    # All arrays ride in one tensor, which PyTorch passes through shared memory, not the pipe.
+    # A process that is still starting would find that memory gone, as nobody else holds it.
+    carrier = torch.from_numpy(arrays) if get_spawning_popen() is None else arrays
+    return _receive_coordinates, (outline.getvalue(), carrier, spans, declared)
 
 
 def _receive_unchecked(*arguments: Any) -> Coordinates:
@@ -83,10 +91,12 @@ def _receive_unchecked(*arguments: Any) -> Coordinates:
 
 
 def _receive_coordinates(
-    stored: dict[str, Any], outline: bytes, arrays: torch.Tensor, spans: list[slice], declared: Any
+    outline: bytes, carrier: torch.Tensor | np.ndarray, spans: list[slice], declared: Any
 ) -> Coordinates:
-    sites = load_sites(TORCH, stored)
-    sites.cache = pickle.loads(outline, buffers=[arrays.numpy()[span].data for span in spans])
+    arrays = np.asarray(carrier)
+    stored, cache = pickle.loads(outline, buffers=[arrays[span].data for span in spans])
+    sites = load_sites(NUMPY, stored, trusted=True)
+    sites.cache = cache
     coordinates = Coordinates.on(TORCH, sites)
     coordinates.batch_size, coordinates.extent, coordinates.min_batch_size = declared
     return coordinates

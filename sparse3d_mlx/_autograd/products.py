@@ -15,6 +15,7 @@ from sparse3d_shared._backends.derivatives import (
     pull_back_product,
     pull_back_weight_gradient,
 )
+from sparse3d_shared._backends.map_product import multiply_over
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
 from .._arrays.framework import MLX
@@ -36,7 +37,7 @@ def gather_multiply(
 
     @mx.custom_function
     def product(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
-        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+        return multiply_over(MLX, backend, feats, weight, bias, neighbours)
 
     @product.vjp
     def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:

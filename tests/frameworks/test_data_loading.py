@@ -93,3 +93,27 @@ def test_maps_are_prepared_through_every_kind_of_batch_norm(searches, convert):
     layers = sparse3d.SparseBatchNorm(2, momentum=None), sparse3d.SparseConv3d(2, 2, 3)
     prepare_maps(sample(5)["x"], convert(torch.nn.Sequential(*layers)))
     assert len(searches) == 1
+
+
+@pytest.mark.slow
+def test_a_dataset_of_sparse_tensors_reaches_spawned_workers():
+    dataset = [sparse3d.SparseDownsample(2)(sample(rows)["x"]) for rows in (30, 0, 20, 9)]
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "timeout": 120}
+    up = sparse3d.SparseUpsample(2)
+    for x, expected in zip(DataLoader(dataset, None, **options), dataset, strict=True):
+        assert_close((up(x).coords, up(x).feats), (up(expected).coords, up(expected).feats))
+
+
+class SameSitesTwice(torch.nn.Module):
+    def forward(self, x):
+        weight = x.feats.new_ones(2, 3, 3, 3, 2)
+        coarse = sparse3d.SparseMaxPool3d(2)(x), sparse3d.SparseDownsample(2)(x)
+        return [sparse3d.sparse_conv3d(each, weight) for each in coarse][-1]
+
+
+def test_maps_shared_by_two_layers_arrive_too(searches):
+    model, options = SameSitesTwice(), {"num_workers": 1, "timeout": 120}
+    (batch,) = DataLoader([90, 70], 2, collate_fn=Preparing(model), **options)
+    searches.clear()
+    model(batch["x"])
+    assert searches == []

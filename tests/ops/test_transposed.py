@@ -11,7 +11,9 @@ from numpy.testing import assert_array_equal
 from support.oracle import (
     DenseConvolution,
     check_against,
+    check_layer,
     line,
+    random_sites,
     triple,
 )
 from support.row_oracle import awkward_sites
@@ -58,3 +60,17 @@ def test_transposed_clips_to_a_declared_extent_and_can_be_undone(fe):
     assert y._scale == (Fraction(1, 2),) * 3
     back = fe.ones_layer("SparseInverseConv3d", 3, stride=2)(pickle.loads(pickle.dumps(y)))
     assert (fe.list(back), back._scale) == ([5, 4], (1, 1, 1))
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        (4, {"stride": 4, "padding": 0}),
+        ((3, 5, 2), {"stride": (4, 5, 3), "dtype": "float16"}),
+        ((5, 3, 2), {"stride": (5, 3, 2), "dilation": (2, 1, 3), "groups": 2}),
+    ],
+)
+def test_large_windows_that_never_overlap(fe, backend, kernel, options, inverse):
+    coords = random_sites(np.random.default_rng(0), 150, (9, 9, 9))
+    check_layer(fe, coords, (4, 6), kernel, inverse, **options)

@@ -11,6 +11,7 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 MAX_ROWS = INT32_MAX
 MAX_SAMPLES = 2**20
 MAX_TAPS = 4096
+MAX_TABLE_ENTRIES = 2**33  # Of a transposed layer whose windows overlap.
 MAX_KEYS = 2**62
 MAX_DENSE_ELEMENTS = 2**33
 

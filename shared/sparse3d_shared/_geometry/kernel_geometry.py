@@ -53,6 +53,11 @@ class KernelGeometry:
         """Whether tap k and tap `taps - 1 - k` are opposite offsets."""
         return all(s == 1 and 2 * p == (k - 1) * d for k, s, p, d in self.axes())
 
+    @property
+    def is_disjoint(self) -> bool:
+        """Whether no input lies in the windows of two outputs."""
+        return all(k <= s // math.gcd(s, d) for k, s, _, d in self.axes())
+
     def axes(self) -> list[tuple[int, int, int, int]]:
         """(kernel, stride, padding, dilation) along x, y and z."""
         return list(zip(self.kernel, self.stride, self.padding, self.dilation, strict=True))

@@ -17,13 +17,19 @@ class NeighbourTable:
     """For each target row and tap, a source row or -1. A source appears once per tap at most."""
 
     def __init__(
-        self, ops: PlanOps, entries: PlanArray, source_count: int, symmetric: bool = False
+        self,
+        ops: PlanOps,
+        entries: PlanArray,
+        source_count: int,
+        symmetric: bool = False,
+        disjoint: bool = False,
     ) -> None:
         self.ops = ops
         self.entries = entries
         self.target_count, self.taps = entries.shape
         self.source_count = source_count
         self.symmetric = symmetric  # Its transpose is itself with the taps reversed.
+        self.disjoint = disjoint  # A source appears once at most in the whole table.
         self.cache = Cache()  # For what backends derive. Nothing in it may refer to this table.
 
     @classmethod
@@ -35,7 +41,8 @@ class NeighbourTable:
             entries = search(sources, targets, geometry)
         else:
             entries = ops.full((target_count, geometry.taps), -1, "int32")
-        return cls(ops, entries, source_count, sources is targets and geometry.is_centred)
+        symmetric = sources is targets and geometry.is_centred
+        return cls(ops, entries, source_count, symmetric, geometry.is_disjoint)
 
     def transposed(self) -> "NeighbourTable":
         return self.cache.get_or_build("transposed", self._transpose)

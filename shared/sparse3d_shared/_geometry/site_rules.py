@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, ClassVar
 
-from .._core.checks import MAX_ROWS, Triple, check_row_count
+from .._core.checks import MAX_ROWS, MAX_TABLE_ENTRIES, Triple, check_row_count
 from .._core.plan_ops import PlanArray
 from .kernel_geometry import KernelGeometry
 from .keys import Box, SiteIndex, check_int32_range
@@ -49,8 +49,12 @@ class SiteRule(ABC):
             box = Box.spanning(parent.box.sizes[0], [0] * 3, [-1] * 3)
             return SiteIndex(ops, ops.full((0, 4), 0, "int32"), box, ops.arange(0), None)
         keys = self._keys(parent, box)
-        check_row_count("The layer's output", len(keys))
+        self._check_count(len(keys))
         return SiteIndex(ops, box.coords(ops, keys), box, keys, None)
+
+    def _check_count(self, rows: int) -> None:
+        """Refuse an output of which so many rows are known."""
+        check_row_count("The layer's output", rows)
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
         ops = parent.ops
@@ -58,12 +62,16 @@ class SiteRule(ABC):
         along_x, along_y, along_z = (self._key_terms(parent, box, n, dtype) for n in (1, 2, 3))
         sample_keys = ops.astype(parent.coords[:, 0], dtype) * box.pitches[0]
         pending: list[PlanArray] = []
+        room = _CANDIDATES_PER_MERGE
         for x, y in itertools.product(along_x, along_y):
             # A third absent term could overflow.
             line_keys = ops.xp.clip(sample_keys + x + y, -box.volume, box.volume)
             for z in along_z:
-                if len(pending) > _CANDIDATES_PER_MERGE:
+                if len(pending) > room:
                     pending = [ops.distinct_keys(ops.xp.concatenate(pending))]
+                    self._check_count(len(pending[0]))
+                    # As many new keys as known ones, or the known would be sorted too often.
+                    room = max(room, len(pending[0]) // len(sample_keys))
                 pending.append(line_keys + z)
         return ops.astype(ops.distinct_keys(ops.xp.concatenate(pending)), "int64")
 
@@ -177,6 +185,15 @@ class Spreading(SiteRule):
                 rows = rows * sum(box.holds(axis + 1, cells) for cells, _ in outputs)
             check_row_count("The layer's output", int(rows.sum()))
         return super()._keys(parent, box)
+
+    def _check_count(self, rows: int) -> None:
+        super()._check_count(rows)
+        taps = self.geometry.taps
+        if rows * taps > MAX_TABLE_ENTRIES and not self.geometry.is_disjoint:
+            raise ValueError(
+                f"The layer's output has {rows} rows or more, of {taps} overlapping taps each; the "
+                "limit is 2^33 in all. Use a smaller kernel, or one no larger than the stride."
+            )
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
         kernel, stride, padding, dilation = self.geometry.axes()[axis]

@@ -1,6 +1,7 @@
 """Site sets: immutable coordinates with everything derived from them."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from .._core.cache import Cache
 from .._core.checks import Triple, check_batch_size
 from .._core.plan_ops import PlanArray, PlanOps, Survey
+from .families import derived_cache
 from .kernel_geometry import KernelGeometry
 from .keys import Box, SiteIndex
 from .neighbours import NeighbourMap, NeighbourTable, Search
@@ -127,15 +129,28 @@ class SiteSet:
         if child is None:
             extent = None if self.extent is None else rule.extent(self.extent)
             # Its index and maps outlive it, for the next pass over these sites.
-            cache = self.cache.get_or_build(("child cache", rule, self.extent), Cache)
-            index = cache.get_or_build("index", lambda: rule.output_index(self.index, extent))
-            link = Link(self, rule, indice_key)
-            child = SiteSet(self.ops, index.coords, self.batch_size, extent, link)
-            child.cache, child._is_valid = cache, True
+            key = ("child cache", rule, self.extent)
+            cache = derived_cache(
+                self.cache, self.cache, key, lambda: rule.output_index(self.index, extent)
+            )
+            child = self.derived(cache, extent, Link(self, rule, indice_key))
             self._children[rule] = child
         if child.link is not None and child.link.indice_key != indice_key:
             return child.variant(child.extent, Link(self, rule, indice_key))
         return child
+
+    def derived(self, cache: Cache, extent: Triple | None, link: Link | None = None) -> "SiteSet":
+        """The set of a `derived_cache`, whose sites are known to fit this batch and `extent`."""
+        sites = SiteSet(self.ops, cache["index"].coords, self.batch_size, extent, link)
+        sites.cache, sites._is_valid = cache, True
+        return sites
+
+    def lineage(self) -> list["SiteSet"]:
+        """Its ancestors, earliest first, then itself. They may be too many to recurse over."""
+        sets = [self]
+        while sets[-1].link is not None:
+            sets.append(sets[-1].link.parent)
+        return sets[::-1]
 
     def child_map(self, rule: SiteRule, child: "SiteSet", search: Search) -> NeighbourMap:
         """The map from this set to `child`, which `rule` made from it."""
@@ -180,11 +195,14 @@ class SiteSet:
         """This set and its ancestors where `ops` plans. Maps are rebuilt there when needed."""
         if ops == self.ops:
             return self
-        link = self.link and Link(self.link.parent.moved(ops), self.link.rule, self.link.indice_key)
-        moved = SiteSet(
-            ops, ops.adopt(self.coords), self._batch_size, self.extent, link, self._min_batch_size
-        )
-        moved.user_entries = {scale: dict(entries) for scale, entries in self.user_entries.items()}
+        moved, coords = self, Cache()  # Ancestors on the same sites share one array.
+        for each in self.lineage():
+            link = each.link and Link(moved, each.link.rule, each.link.indice_key)
+            private = coords.get_or_build(
+                id(each.coords), functools.partial(ops.adopt, each.coords)
+            )
+            moved = SiteSet(ops, private, each._batch_size, each.extent, link, each._min_batch_size)
+            moved.user_entries = {scale: dict(kept) for scale, kept in each.user_entries.items()}
         return moved
 
     def same_sites(self, other: "SiteSet") -> bool:

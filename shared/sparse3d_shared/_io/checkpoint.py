@@ -64,12 +64,21 @@ class Files:
         try:
             x.__setstate__(_with_arrays(json.loads(header[_STRUCTURE]), arrays))
             x._samples  # noqa: B018 - Checks the rows against the features, batch and extent.
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise ValueError(f"{path} does not hold a valid tensor: {error!r}") from error
         return x
 
     def _without_arrays(self, value: Any, name: str, arrays: dict[str, Any]) -> Any:
         if isinstance(value, self._framework.array_type):
+            # Ancestors on the same sites share one array.
+            name = next((known for known, array in arrays.items() if array is value), name)
             arrays[name] = value
             return {"array": name}
         if isinstance(value, dict):

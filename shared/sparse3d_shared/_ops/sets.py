@@ -1,15 +1,16 @@
 """Operations that choose, join, find or reorder sites."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from .._backends.row_reduce import ReduceRows
-from .._core.cache import Cache
-from .._core.checks import Triple
 from .._core.framework import Array, Framework
 from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
+from .._geometry.families import derived_cache
+from .._geometry.keys import SiteIndex
 from .._geometry.row_maps import RowMap
 from .._geometry.sites import SiteSet, largest_extent
 from .._tensors.coordinates import check_coords, int32_coords
@@ -30,14 +31,17 @@ def prune(x: Self, reduce_rows: ReduceRows, mask: Any) -> Self:
 @untraced
 def sort(x: Self, reduce_rows: ReduceRows) -> Self:
     sites = x._sites
-    order = sites.index.order
+    index, order = sites.index, sites.index.order
     if order is None:
         return x._with_feats(x.feats)
-    coords, rows, cache = sites.cache.get_or_build(
+    rows = sites.cache.get_or_build("sorting", lambda: RowMap.picking(sites.ops, order, len(sites)))
+    cache = derived_cache(
+        sites.cache,
+        sites.cache,
         "sorted",
-        lambda: (sites.coords[order], RowMap.picking(sites.ops, order, len(sites)), Cache()),
+        lambda: dataclasses.replace(index, coords=sites.coords[order], order=None),
     )
-    return x._on(reduce_rows("sum", rows, x.feats), _derived(sites, coords, sites.extent, cache))
+    return x._on(reduce_rows("sum", rows, x.feats), sites.derived(cache, sites.extent))
 
 
 @untraced
@@ -92,24 +96,18 @@ def _plan_union(inputs: Sequence[SparseBase]) -> tuple[SiteSet, list[RowMap]]:
     first, *others = all_sites = [x._sites for x in inputs]
     ops = first.ops
 
-    def build() -> tuple[PlanArray, list[RowMap], Cache]:
+    def build() -> tuple[SiteIndex, list[RowMap]]:
         # Through the index, which refuses duplicates: they would be added together.
         coords = ops.xp.concatenate([sites.index.coords for sites in all_sites])
         merge = Merge(ops, coords, first.batch_size)
         bounds = itertools.pairwise([0, *itertools.accumulate(map(len, all_sites))])
         picks = [RowMap.picking(ops, merge.site_of_row[a:b], len(merge.sites)) for a, b in bounds]
-        return merge.sites.coords, picks, Cache()
+        return merge.sites.index, picks
 
-    coords, picks, cache = first.cache_with(*others).get_or_build("union", build)
-    sites = _derived(first, coords, largest_extent(all_sites), cache)
-    return sites, [pick.transposed() for pick in picks]
-
-
-def _derived(origin: SiteSet, coords: PlanArray, extent: Triple | None, cache: Cache) -> SiteSet:
-    """An unlinked set whose maps outlive it in `cache`, for the next call with the same input."""
-    sites = SiteSet(origin.ops, coords, origin.batch_size, extent)
-    sites.cache = cache
-    return sites
+    keeper = first.cache_with(*others)
+    index, picks = keeper.get_or_build("union", build)
+    cache = derived_cache(first.cache, keeper, "union's sites", lambda: index)
+    return first.derived(cache, largest_extent(all_sites)), [pick.transposed() for pick in picks]
 
 
 def row_mask(x: SparseBase, name: str, mask: Any, width: int) -> PlanArray:

@@ -191,6 +191,7 @@ class SparseBase(VarLenBase[A]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state)
+        self._check_feats(state["feats"])
         self._feats = state["feats"]
         self._scale = load_scale(state["scale"])
         self._coordinates = Coordinates.on(

@@ -4,6 +4,7 @@ import dataclasses
 from fractions import Fraction
 from typing import Any
 
+from .._core.checks import check_batch_size, checked_int, checked_triple
 from .._core.framework import Array, Framework
 from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.site_rules import RULES
@@ -11,6 +12,9 @@ from .._geometry.sites import Link, SiteSet
 from .coordinates import check_coords, int32_coords
 
 FORMAT = 1
+# A set holds its parent's record, and pickle and JSON recurse over that. After this many, the
+# parent is named by _EARLIER, and stands last in the outermost record's list of that name.
+_MOST_NESTED, _EARLIER = 64, "earlier"
 
 Scale = tuple[Fraction, ...]
 
@@ -33,9 +37,22 @@ def load_scale(stored: list[str]) -> Scale:
 
 def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, Any]:
     """A set with its ancestors and user entries. Maps are left out and rebuilt when needed."""
+    record: Any = None
+    earlier, arrays = [], {}
+    for depth, each in enumerate(sites.lineage()):
+        if depth and depth % _MOST_NESTED == 0:
+            earlier.append(record)
+            record = _EARLIER
+        if id(each.coords) not in arrays:  # Ancestors on the same sites share one array.
+            arrays[id(each.coords)] = framework.storable(each.ops.copy(each.coords), like)
+        record = _record(each, arrays[id(each.coords)], record)
+    return record | {_EARLIER: earlier} if earlier else record
+
+
+def _record(sites: SiteSet, coords: Array, parent: Any) -> dict[str, Any]:
     link = sites.link
     return {
-        "coords": framework.storable(sites.ops.copy(sites.coords), like),
+        "coords": coords,
         "batch_size": sites.batch_size,
         "extent": sites.extent,
         "user_entries": [
@@ -45,7 +62,7 @@ def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, 
         ],
         "link": link
         and {
-            "parent": store_sites(framework, link.parent, like),
+            "parent": parent,
             "rule": next(name for name, rule in RULES.items() if type(link.rule) is rule),
             "window": dataclasses.asdict(link.rule.geometry),
             "indice_key": link.indice_key,
@@ -53,14 +70,41 @@ def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, 
     }
 
 
-def load_sites(framework: Framework, stored: dict[str, Any]) -> SiteSet:
-    coords, link = stored["coords"], stored["link"]
+def load_sites(framework: Framework, stored: dict[str, Any], trusted: bool = False) -> SiteSet:
+    """Unless `trusted`, each link must lead to the stored sites: kernels index by it unchecked."""
+    records, earlier = [stored], list(stored.get(_EARLIER, ()))
+    while (link := records[-1]["link"]) is not None:
+        records.append(earlier.pop() if link["parent"] == _EARLIER else link["parent"])
+    sites: Any = None
+    for record in reversed(records):
+        sites = _loaded(framework, record, sites)
+        if sites.link is not None and not trusted:
+            _adopt_checked_child(sites, sites.link)
+    return sites
+
+
+def _loaded(framework: Framework, record: dict[str, Any], parent: SiteSet) -> SiteSet:
+    coords, link, extent = record["coords"], record["link"], record["extent"]
     check_coords(framework, coords)
+    batch_size = checked_int("The stored batch size", record["batch_size"], 0, 2**63)
+    check_batch_size(batch_size)
+    if extent is not None:
+        extent = checked_triple("The stored spatial_shape", extent, 0, 2**63)
     if link is not None:
-        rule = RULES[link["rule"]](KernelGeometry(**link["window"]))
-        link = Link(load_sites(framework, link["parent"]), rule, link["indice_key"])
+        sizes = (link["window"][name] for name in ("kernel", "stride", "padding", "dilation"))
+        link = Link(parent, RULES[link["rule"]](KernelGeometry.strided(*sizes)), link["indice_key"])
     ops = framework.plan_ops(coords)
     private = ops.copy(framework.to_plan(int32_coords(framework, coords)))
-    sites = SiteSet(ops, private, stored["batch_size"], stored["extent"], link)
-    sites.user_entries = {load_scale(scale): entries for scale, entries in stored["user_entries"]}
+    sites = SiteSet(ops, private, batch_size, extent, link)
+    sites.user_entries = {load_scale(scale): entries for scale, entries in record["user_entries"]}
     return sites
+
+
+def _adopt_checked_child(sites: SiteSet, link: Link) -> None:
+    child = link.parent.child(link.rule)
+    if sites.ops != child.ops or not sites.same_sites(child):
+        raise ValueError(
+            "The stored sites are not the ones that the stored layer makes from its input's, so "
+            "the tensor is damaged. Copy or save it again."
+        )
+    sites.coords, sites.cache = child.coords, child.cache
