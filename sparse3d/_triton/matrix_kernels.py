@@ -63,7 +63,8 @@ def gather_multiply(
     columns = program % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
     group = program // ACROSS % GROUPS
     split = program // (ACROSS * GROUPS) % splits
-    tile = (program // (ACROSS * GROUPS) // splits).to(tl.int64)
+    # Later tiles have more taps. Started first, they leave the short ones to fill the gaps.
+    tile = ((target_count - 1) // ROWS - program // (ACROSS * GROUPS) // splits).to(tl.int64)
     place, depth = tl.arange(0, ROWS), tl.arange(0, DEPTH)
     has_column = _within(columns, OUT, COLUMNS)
 

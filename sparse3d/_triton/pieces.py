@@ -5,6 +5,7 @@ A tap with one piece writes its result itself. Each piece of any other writes a 
 
 import bisect
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from .schedules import PAIR_RUN, Pairs
 
 # A piece must sum this many runs of pairs to repay writing and adding its partial sum.
 _LEAST_RUNS = 4
+_MOST_SHARES = 1.5  # A piece's size over an even share.
 _CELLS = 256
 
 
@@ -27,13 +29,14 @@ class Cut(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def cut_into(runs_by_tap: tuple[int, ...], pieces: int) -> Cut:
-    """The finest cut with at most so many pieces, or with one for each tap."""
+    """The finest cut with at most so many pieces, or more if one would hold up all the others."""
 
     def fits(size: int) -> bool:
         return sum([-(-runs // size) for runs in runs_by_tap]) <= pieces
 
     longest = max(*runs_by_tap, _LEAST_RUNS)
-    size = bisect.bisect_left(range(longest), True, _LEAST_RUNS, key=fits)
+    most = max(_LEAST_RUNS, math.ceil(_MOST_SHARES * sum(runs_by_tap) / max(pieces, 1)))
+    size = bisect.bisect_left(range(min(longest, most)), True, _LEAST_RUNS, key=fits)
     partials = sum([-(-runs // size) for runs in runs_by_tap if runs > size])
     return Cut(size, ceil_div(longest, size), partials)
 

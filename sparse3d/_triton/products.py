@@ -1,5 +1,6 @@
 """Launching the two products: precision, weight layout, tile, and how far to split the sum."""
 
+import functools
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def gather_multiply(
     programs = ceil_div(count, tile.rows) * groups * ceil_div(outs, tile.columns)
     most = taps * ceil_div(ins, tile.depth) // _STEPS_PER_SPLIT
     splits = max(1, min(tile.crowd * card.processors // programs, most))
-    partials = out.new_empty((splits, *out.shape) if splits > 1 else (0,), dtype=torch.float32)
+    partials = _partials(splits if splits > 1 else 0, out.shape, out.device)
     launch(
         matrix_kernels.gather_multiply,
         programs * splits,
@@ -88,7 +89,7 @@ def weight_gradient(
         kernel, constants = matrix_kernels.weight_gradient, _constants(tile, precision)
         blocks, crowd = groups * ceil_div(outs, tile.rows) * ceil_div(ins, tile.columns), tile.crowd
     cut = cut_into(pairs.runs, crowd * card.processors // blocks)
-    partials = out.new_empty((cut.partials, groups * outs, ins), dtype=torch.float32)
+    partials = _partials(cut.partials, (groups * outs, ins), out.device)
     launch(
         kernel,
         cut.turns * taps * blocks,
@@ -124,6 +125,18 @@ def _rounded_to_tf32(values: torch.Tensor) -> torch.Tensor:
     out, count = values.new_empty(values.shape), values.numel()
     launch(matrix_kernels.round_to_tf32, ceil_div(count, 1024), values, out, count, BLOCK=1024)
     return out
+
+
+def _partials(count: int, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    if count == 0:
+        return _no_partials(device)
+    return torch.empty((count, *shape), dtype=torch.float32, device=device)
+
+
+@functools.cache
+def _no_partials(device: torch.device) -> torch.Tensor:
+    """Even an empty allocation costs a small layer some percent of its time."""
+    return torch.empty(0, dtype=torch.float32, device=device)
 
 
 def _constants(tile: Tile, precision: str) -> dict[str, Any]:

@@ -98,7 +98,8 @@ def test_pairs_are_cut_as_finely_as_the_pieces_allow(runs, allowed):
         return [-(-each // size) for each in runs]
 
     size, turns, partials = pieces.cut_into(tuple(runs), allowed)
-    assert sum(counts(size)) <= allowed or turns == 1
+    most = max(pieces._LEAST_RUNS, np.ceil(1.5 * sum(runs) / max(allowed, 1)))
+    assert size <= most and (sum(counts(size)) <= allowed or turns == 1 or size == most)
     assert size == pieces._LEAST_RUNS or sum(counts(size - 1)) > allowed
     assert (turns, partials) == (max(1, *counts(size)), sum(n for n in counts(size) if n > 1))
 
