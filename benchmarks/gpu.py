@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import math
 import multiprocessing
 import os
@@ -54,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
         if options.device != "cpu":
             print(torch.cuda.get_device_name(options.device))
             rivals += [Peer] if importlib.util.find_spec(PEER) else []
-            _compile_in_parallel(rivals, {case[2] for case in cases}, options.device, cache)
+            _compile_in_parallel(rivals, cases, options.device, cache)
         if Peer not in rivals:
             print("spconv-triton is not in use, so its columns are empty.")
         _compare(rivals, cases, options.device, options.rounds)
@@ -124,11 +125,18 @@ def _peak_mebibytes(run: Callable[[], Any], device: str) -> float:
 
 
 def _compile_in_parallel(
-    rivals: list[type[Ours]], widths: set[int], device: str, cache: str
+    rivals: list[type[Ours]], cases: list[Any], device: str, cache: str
 ) -> None:
-    """The peer compiles some sixty kernels per width to tune itself, too many for one core."""
+    """The peer compiles over a hundred kernels per width to tune itself, too many for one core."""
     os.environ["TRITON_CACHE_DIR"] = cache
-    jobs = [(rival, width, device) for rival in rivals[::-1] for width in widths]
+    # It tunes on the first input of each width, and its kernels depend on that input's size.
+    firsts = {channels: coords for _, coords, channels in reversed(cases)}
+    jobs = [
+        (rival, step, *first, device)
+        for rival, step, first in itertools.product(
+            rivals[::-1], ("train", "strided"), firsts.items()
+        )
+    ]
     workers = min(len(jobs), os.cpu_count() or 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_warm_up, *zip(*jobs, strict=True)))
@@ -137,10 +145,8 @@ def _compile_in_parallel(
         choice.unlink()
 
 
-def _warm_up(rival: type[Ours], channels: int, device: str) -> None:
-    side = rival(Operands(sphere_shell(32), channels, device))
-    for step in STEPS:
-        getattr(side, step)()
+def _warm_up(rival: type[Ours], step: str, channels: int, coords: Any, device: str) -> None:
+    getattr(rival(Operands(coords, channels, device)), step)()
 
 
 if __name__ == "__main__":

@@ -65,7 +65,9 @@ def test_autocast(backend, x, layer, dtype, training):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointing(backend, x, reentrant):
+def test_checkpointing(backend, x, reentrant, monkeypatch):
+    # On a GPU the second forward pass runs on autograd's thread, which `use_backend` leaves out.
+    monkeypatch.setenv("SPARSE3D_BACKEND", backend)
     network = nn.Sequential(
         sparse3d.SparseConv3d(1, 4, 3, 2),
         sparse3d.SparseSiLU(),

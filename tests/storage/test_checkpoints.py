@@ -233,5 +233,6 @@ def test_format_1_still_opens(fe):
 
     x = files(fe).load_tensor(STORED / "tensor1.safetensors")
     assert (fe.list(x), len(x), tuple(x.spatial_shape)) == ([3, 4], 2, (3, 3, 3))
+    x = x.to(fe.device) if fe.name == "torch" else x
     fine = fe.ones_layer("SparseInverseConv3d", 2, stride=2, indice_key="down")(x)
     assert fe.list(fine.coords[:, 1]) == [4, 0, 1] and fe.list(fine) == [4, 3, 3]

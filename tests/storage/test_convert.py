@@ -191,7 +191,8 @@ def test_dense_convolutions_beside_sparse_ones(fe, load):
     load(model, torch.nn.ModuleDict(zip("ab", layers, strict=True)).state_dict(), "spconv2.3")
     image, axes = torch.randn(1, 3, 4, 5), (0, 1, 2, 3) if fe.name == "torch" else (0, 2, 3, 1)
     expected = layers[1](layers[0](image)).detach().permute(axes)
-    actual = model.b(model.a(fe.array(image.permute(axes).numpy())))
+    image = image.permute(axes)  # The dense layers are on the host, whatever the device under test.
+    actual = model.b(model.a(image if fe.name == "torch" else fe.array(image.numpy())))
     np.testing.assert_allclose(fe.numpy(actual), expected.numpy(), atol=1e-5)
 
 
