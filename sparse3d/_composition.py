@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from sparse3d_shared._layers.sequential import named_layers, run_in_sequence
+from sparse3d_shared._layers.sequential import SequenceBase, named_layers
 from sparse3d_shared._layers.unet import UNetBase
 
 from ._layer import Layer
@@ -23,7 +23,7 @@ class SparseModule(Layer):
         super().__init__()
 
 
-class SparseSequential(Layer, nn.Sequential):
+class SparseSequential(Layer, nn.Sequential, SequenceBase):
     """Layers in turn: sparse ones on the tensor, and ordinary ones on its features.
 
     A module is sparse if it, or any module inside it, is one of this library's or derives from one.
@@ -33,11 +33,14 @@ class SparseSequential(Layer, nn.Sequential):
         layers: Modules, at the parameter paths 0, 1, ...; or one dict of named modules.
     """
 
+    _sample_norms = (nn.GroupNorm, nn.InstanceNorm1d, nn.LazyInstanceNorm1d)
+    _sparse_norm = "SparseGroupNorm"
+
     def __init__(self, *layers: nn.Module | dict[str, nn.Module]) -> None:
         super().__init__(OrderedDict(named_layers(layers, nn.Module)))
 
     def forward(self, input: Any) -> Any:
-        return run_in_sequence(self, input)
+        return self._run_in_sequence(self, input)
 
     # PyTorch's own operators return a plain `nn.Sequential`.
     def __add__(self, other: nn.Sequential) -> "SparseSequential":

@@ -8,6 +8,7 @@ from sparse3d_shared._ops.norms import (
     check_row_shape,
     checked_row_shape,
     group_normalise,
+    scale_and_shift,
 )
 
 from ._arrays.framework import TORCH
@@ -67,16 +68,26 @@ class SparseLayerNorm(Layer, nn.LayerNorm):
 
     def _normalise(self, feats: torch.Tensor) -> torch.Tensor:
         check_weight(self.weight, feats, mixes=True)
-        return super().forward(feats)
+        return self._in_float32(feats) if _trains_on_cpu(feats) else super().forward(feats)
+
+    def _in_float32(self, feats: torch.Tensor) -> torch.Tensor:
+        values, shape = TORCH.widened(feats), self.normalized_shape
+        weight, bias = (p if p is None else p.to(values.dtype) for p in (self.weight, self.bias))
+        if not _trains_on_cpu(feats):
+            return nn.functional.layer_norm(values, shape, weight, bias, self.eps).to(feats.dtype)
+        out = nn.functional.layer_norm(values, shape, None, None, self.eps)
+        return scale_and_shift(TORCH, out, weight, bias).to(feats.dtype)
 
 
 class SparseLayerNorm32(SparseLayerNorm):
     """`SparseLayerNorm` computed in float32 and cast back, whatever its parameters' dtype."""
 
     def _normalise(self, feats: torch.Tensor) -> torch.Tensor:
-        if is_autocasting(feats.device):
+        if is_autocasting(feats.device) and not feats.is_cpu:
             return super()._normalise(feats)
-        values = TORCH.widened(feats)
-        weight, bias = (p if p is None else p.to(values.dtype) for p in (self.weight, self.bias))
-        out = nn.functional.layer_norm(values, self.normalized_shape, weight, bias, self.eps)
-        return out.to(feats.dtype)
+        return self._in_float32(feats)
+
+
+def _trains_on_cpu(feats: torch.Tensor) -> bool:
+    """There PyTorch sums a layer norm's parameter gradients row by row, in the rows' own dtype."""
+    return feats.is_cpu and torch.is_grad_enabled()

@@ -37,7 +37,20 @@ class SparseLinear(Layer, nn.Linear):
         VarLenTensor._check_instance("x", input)
         input._check_channels(-1, self.in_features)
         check_weight(self.weight, input.feats)
+        if 1 in self.weight.shape and input.feats.is_cpu and torch.is_grad_enabled():
+            return on_feats(input, self._with_one_channel)
         return on_feats(input, super().forward)
+
+    def _with_one_channel(self, feats: torch.Tensor) -> torch.Tensor:
+        """PyTorch would sum these gradients in one chain for each thread."""
+        if is_autocasting(feats.device):
+            out = nn.functional.linear(feats, self.weight)
+        else:
+            rows = TORCH.widened(feats)[..., None, :]
+            out = (rows * TORCH.shared(self.weight, rows)).sum(-1)
+        if self.bias is not None:
+            out = out + TORCH.shared(self.bias.to(out.dtype), out)
+        return out if is_autocasting(feats.device) else out.to(feats.dtype)
 
 
 class SparseReLU(Layer, nn.ReLU):

@@ -14,6 +14,9 @@ EXTENSION_FILE = torch._C.__file__
 
 _frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
 
+# Whether a tensor is one of autograd's zeros, which have a shape but no memory.
+is_zero_tensor = torch.Tensor._is_zerotensor
+
 
 @torch._disable_dynamo
 def _call_with_dynamo_off(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from mlx import nn
 from sparse3d_shared._core.checks import checked_int
 from sparse3d_shared._core.naming import publish
 from sparse3d_shared._layers.layer import SparseLayer
+from sparse3d_shared._ops.norms import scale_and_shift
 
 from ._arrays.framework import MLX
 from ._pointwise import on_feats
@@ -50,12 +51,13 @@ class _BatchNorm(nn.Module):
         else:
             axes, count = tuple(range(values.ndim - 1)), max(1, values.size // self.num_features)
             mean = MLX.reduce("sum", values, axes) / count
-            centred = values - mean
+            centred = values + MLX.shared(-mean, values)
             variance = MLX.reduce("sum", mx.square(centred), axes) / count
             if self.track_running_stats:
                 self._track(mean, variance * (count / max(1, count - 1)))
         scale = mx.rsqrt(variance + self.eps)
-        values = centred * (scale * self.weight) + self.bias if self.affine else centred * scale
+        factors = (scale * self.weight, self.bias) if self.affine else (scale, None)
+        values = scale_and_shift(MLX, centred, *factors)
         return mx.moveaxis(values, -1, 1).astype(feats.dtype)
 
     def _track(self, mean: mx.array, variance: mx.array) -> None:

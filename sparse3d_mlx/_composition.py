@@ -5,7 +5,7 @@ from typing import Any
 from mlx import nn
 
 from sparse3d_shared._layers.layer import SparseLayer
-from sparse3d_shared._layers.sequential import named_layers, run_in_sequence
+from sparse3d_shared._layers.sequential import SequenceBase, named_layers
 from sparse3d_shared._layers.unet import UNetBase
 
 from ._forwarding import Forwarding
@@ -17,11 +17,14 @@ class MlxSparseModule(nn.Module, SparseLayer):
     """A base that makes `MlxSparseSequential` hand a module the whole tensor."""
 
 
-class MlxSparseSequential(nn.Module, SparseLayer):
+class MlxSparseSequential(nn.Module, SparseLayer, SequenceBase):
     """Sparse layers on the tensor, and ordinary ones on its features.
 
     See `sparse3d.SparseSequential`. Parameter paths have no `layers.`, unlike `nn.Sequential`'s.
     """
+
+    _sample_norms = (nn.GroupNorm, nn.InstanceNorm)
+    _sparse_norm = "MlxSparseGroupNorm"
 
     def __init__(self, *layers: nn.Module | dict[str, nn.Module]) -> None:
         super().__init__()
@@ -29,7 +32,7 @@ class MlxSparseSequential(nn.Module, SparseLayer):
             self[name] = layer
 
     def __call__(self, input: Any) -> Any:
-        return run_in_sequence((layer for _, layer in self._named()), input)
+        return self._run_in_sequence((layer for _, layer in self._named()), input)
 
     # By position too, since `load_weights` turns numbered paths into lists.
     def __getitem__(self, key: Any) -> Any:

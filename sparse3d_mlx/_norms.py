@@ -12,9 +12,10 @@ from sparse3d_shared._ops.norms import (
     check_row_shape,
     checked_row_shape,
     group_normalise,
+    scale_and_shift,
 )
 
-from ._arrays.framework import MLX
+from ._arrays.framework import MLX, on_cpu
 from ._tensors import Batch, MlxVarLenTensor
 
 
@@ -64,12 +65,14 @@ class MlxSparseLayerNorm(nn.Module, SparseLayer):
         width = math.prod(self.normalized_shape)
         weight, bias = (p if p is None else p.reshape(width) for p in (self.weight, self.bias))
         rows = feats.reshape(feats.size // width, width)
-        if feats.dtype != mx.float64:  # MLX's layer norm always computes in float32.
+        if rows.dtype == mx.float64:  # MLX's layer norm always computes in float32.
+            centred = rows - rows.sum(1, keepdims=True) / width
+            out = centred * mx.rsqrt(mx.square(centred).sum(1, keepdims=True) / width + self.eps)
+        elif on_cpu():  # There it would sum the parameters' gradients row by row.
+            out = mx.fast.layer_norm(MLX.widened(rows), None, None, self.eps)
+        else:
             return mx.fast.layer_norm(rows, weight, bias, self.eps).reshape(feats.shape)
-        centred = rows - rows.sum(1, keepdims=True) / width
-        out = centred * mx.rsqrt(mx.square(centred).sum(1, keepdims=True) / width + self.eps)
-        out = out if weight is None else out * weight
-        return (out if bias is None else out + bias).reshape(feats.shape)
+        return scale_and_shift(MLX, out, weight, bias).reshape(feats.shape)
 
 
 class MlxSparseLayerNorm32(MlxSparseLayerNorm):

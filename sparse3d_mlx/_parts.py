@@ -15,7 +15,7 @@ from ._backends import backend_for
 from ._batch_norm import MlxSparseBatchNorm
 from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d
 from ._norms import MlxSparseLayerNorm32
-from ._pointwise import MlxSparseGELU, MlxSparseLinear, MlxSparseReLU
+from ._pointwise import Linear, MlxSparseGELU, MlxSparseLinear, MlxSparseReLU
 from ._tensors import MlxSparseTensor, MlxVarLenTensor
 
 
@@ -52,7 +52,7 @@ PARTS = Parts(
     reduce_rows=reduce_rows,
     parameter=lambda shape, mean, std: mx.random.normal(shape) * std + mean,
     checkpoint=_checkpoint,
-    linear=nn.Linear,
+    linear=Linear,
     silu=_SiLU,
     group=nn.Module,
     chain=list,

@@ -10,9 +10,11 @@ import mlx.core as mx
 from mlx import nn
 
 from sparse3d_shared._core.checks import check_choice
+from sparse3d_shared._core.naming import publish
 from sparse3d_shared._layers.layer import SparseLayer
 
 from ._arrays.framework import MLX
+from ._autograd.products import linear
 from ._tensors import Batch, MlxVarLenTensor
 
 
@@ -21,7 +23,17 @@ def on_feats(x: Batch, function: Callable[[mx.array], mx.array]) -> Batch:
     return x.replace(function(x.feats))
 
 
-class MlxSparseLinear(nn.Linear, SparseLayer):
+class Linear(nn.Linear):
+    """`nn.Linear`, whose own gradients lose digits over many rows."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return linear(x, self.weight, self.get("bias"))
+
+
+publish("sparse3d_mlx.inner", {"Linear": Linear})
+
+
+class MlxSparseLinear(Linear, SparseLayer):
     """`nn.Linear` on each row."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:

@@ -3,5 +3,6 @@
 from ._batch_norm import _BatchNorm as BatchNorm
 from ._batch_norm import _FrozenKeys as FrozenKeys
 from ._parts import _SiLU as SiLU
+from ._pointwise import Linear
 
-__all__ = ["BatchNorm", "FrozenKeys", "SiLU"]
+__all__ = ["BatchNorm", "FrozenKeys", "Linear", "SiLU"]

@@ -5,6 +5,8 @@ import functools
 import numpy as np
 import torch
 
+from .._private import is_zero_tensor
+
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A view of a CPU tensor, or a copy of any other. bfloat16 comes as its bits, in uint16."""
@@ -14,9 +16,16 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
             "Detach it, or cross inside a torch.autograd.Function."
         )
     tensor = tensor.detach().cpu().resolve_neg()
-    if tensor.numel() == 0:
-        return np.empty(tensor.shape, _layout(tensor.dtype)[0])
+    if tensor.numel() == 0 or is_zero_tensor(tensor):
+        return np.zeros(tensor.shape, _layout(tensor.dtype)[0])
     return np.asarray(_Memory(tensor))
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` with memory for a kernel to read. The gradient of a step function has none."""
+    if not is_zero_tensor(tensor):
+        return tensor
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """PyTorch's side of the shared tensor logic."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,9 @@ from .bridge import from_numpy, to_numpy
 from .plan_ops import DevicePlanOps
 
 _by_array: weakref.WeakValueDictionary[int, Coordinates] = weakref.WeakValueDictionary()
+
+# Fewer terms than PyTorch shares among threads. It splits a longer sum by the number of threads.
+_SERIAL_TERMS = 1 << 14
 
 
 class _Torch(Framework):
@@ -37,6 +41,9 @@ class _Torch(Framework):
     def astype(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return array.to(dtype)
 
+    def has_float64(self, like: torch.Tensor) -> bool:
+        return like.is_cpu
+
     def zeros(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         return like.new_zeros(tuple(shape))
 
@@ -49,11 +56,28 @@ class _Torch(Framework):
     def reduce(
         self, op: str, array: torch.Tensor, axes: tuple[int, ...], keepdims: bool = False
     ) -> torch.Tensor:
+        if op == "sum" and _splits_by_threads(array):
+            kept = [size for axis, size in enumerate(array.shape) if axis not in axes]
+            if math.prod(kept) == 1:
+                terms = self.shortened(self.widened(array).flatten(), 0, 1024, _SERIAL_TERMS)
+                total = terms.sum().to(array.dtype)
+                return total.reshape([1] * array.ndim if keepdims else kept)
         if op != "prod":
             return getattr(torch, "amax" if op == "max" else op)(array, axes, keepdims)
         for axis in sorted(axes, reverse=True):
             array = array.prod(axis, keepdims)
         return array
+
+    def shared(self, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        # PyTorch's own sum is in float32 and in blocks. Only that for a lone number needs help.
+        if not (values.requires_grad and values.numel() == 1 and _splits_by_threads(like)):
+            return values
+        dtype = torch.result_type(values, like)
+        if dtype.itemsize < values.itemsize:  # A scalar, which the operation takes unrounded.
+            return values
+        wide, count = self.widened(values.to(dtype)).reshape(1, 1), like.numel()
+        blocks = wide.expand(-(-count // _SERIAL_TERMS), 1).expand(-1, _SERIAL_TERMS)
+        return blocks.flatten()[:count].view(like.shape).to(dtype)
 
     def attend(self, batches: Sequence[tuple[Any, ...]]) -> list[torch.Tensor]:
         first = batches[0][0]
@@ -101,6 +125,13 @@ class _Torch(Framework):
         coordinates.traced_coords = coords
         if not torch.compiler.is_compiling():
             _by_array[id(coords)] = coordinates
+
+
+def _splits_by_threads(terms: torch.Tensor) -> bool:
+    """Whether the bits of the sum of all these would depend on the number of threads."""
+    if torch.compiler.is_compiling() or not (terms.is_cpu and terms.is_floating_point()):
+        return False
+    return terms.numel() > _SERIAL_TERMS
 
 
 def coordinates_of(coords: torch.Tensor) -> Coordinates | None:

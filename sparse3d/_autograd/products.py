@@ -9,7 +9,9 @@ from sparse3d_shared._backends.choice import Backend
 from sparse3d_shared._backends.derivatives import pull_back_product, pull_back_weight_gradient
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
-from .._private import is_transforming
+from .._arrays.bridge import stored
+from .._arrays.framework import TORCH
+from .._private import is_transforming, is_zero_tensor
 
 
 def gather_multiply(
@@ -34,6 +36,8 @@ def multiply_untracked(
     neighbours: NeighbourMap,
     backend: Backend,
 ) -> torch.Tensor:
+    if is_zero_tensor(feats) or is_zero_tensor(weight):
+        feats, weight = stored(feats), stored(weight)
     if not is_autocasting(feats.device):
         return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
     with own_precision(feats.device):
@@ -84,6 +88,8 @@ class _Products:
     def weight_gradient_untracked(
         self, targets: torch.Tensor, sources: torch.Tensor
     ) -> torch.Tensor:
+        if is_zero_tensor(targets) or is_zero_tensor(sources):
+            targets, sources = stored(targets), stored(sources)
         with own_precision(sources.device):
             return self.backend.weight_gradient(targets, sources, self.table, self.groups)
 
@@ -109,7 +115,11 @@ class _GatherMultiply(torch.autograd.Function):
         (feats, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         products, grad = (ctx.products.multiply, ctx.products.weight_gradient), grad.contiguous()
         grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
-        return *grads, grad.sum(0) if needed[2] else None, None, None
+        if not needed[2]:
+            return *grads, None, None, None
+        # Threads share out columns, but they would cut a lone one into pieces.
+        bias_grad = grad.sum(0) if grad.shape[1] > 1 else TORCH.reduce("sum", grad, (0,))
+        return *grads, bias_grad, None, None
 
 
 class _WeightGradient(torch.autograd.Function):

@@ -14,6 +14,7 @@ from sparse3d_shared._backends.row_reduce import (
 )
 from sparse3d_shared._geometry.row_maps import RowMap
 
+from .._arrays.bridge import stored
 from .._arrays.framework import TORCH
 from .._backends import backend_for
 from .._backends.portable import PORTABLE
@@ -36,7 +37,7 @@ def _reduce(
 ) -> torch.Tensor:
     if needs_autograd(*operands):
         return _ReduceRows.apply(kernel, op, rows, *operands)
-    return kernel(op, rows, *operands)
+    return kernel(op, rows, *map(stored, operands))
 
 
 class _ReduceRows(torch.autograd.Function):
@@ -51,7 +52,7 @@ class _ReduceRows(torch.autograd.Function):
         ctx.kernel, ctx.op, ctx.rows = kernel, op, rows
         # Never the result, which the next layer may edit in place.
         ctx.save_for_backward(*(operands if op == "max" else operands[1:]))
-        return kernel(op, rows, *operands)
+        return kernel(op, rows, *map(stored, operands))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

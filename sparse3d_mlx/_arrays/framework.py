@@ -1,7 +1,7 @@
 """MLX's side of the shared tensor logic."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -10,7 +10,9 @@ from sparse3d_shared._core.framework import Framework
 
 from .bridge import from_numpy, to_numpy
 
-_SUM_BLOCK = 16
+
+def on_cpu() -> bool:
+    return mx.default_device().type == mx.cpu
 
 
 class _Mlx(Framework):
@@ -28,6 +30,9 @@ class _Mlx(Framework):
     def is_integer(self, array: mx.array) -> bool:
         return mx.issubdtype(array.dtype, mx.integer)
 
+    def has_float64(self, like: mx.array) -> bool:
+        return on_cpu()
+
     def take(self, array: mx.array, rows: mx.array) -> mx.array:
         if array.size == 0 or rows.size == 0:  # MLX refuses some empty gathers.
             return array[:0].reshape((rows.size, *array.shape[1:]))
@@ -40,21 +45,39 @@ class _Mlx(Framework):
             return self.zeros((count, *array.shape[1:]), array)
         return super().place(array, rows, count)
 
-    def reduce(
-        self, op: str, array: mx.array, axes: tuple[int, ...], keepdims: bool = False
-    ) -> mx.array:
-        # On a CPU, MLX adds rows one by one, and over a million of them loses three digits.
-        while op == "sum" and 0 in axes and len(array) > 4 * _SUM_BLOCK:
-            whole = len(array) // _SUM_BLOCK * _SUM_BLOCK
-            blocks = array[:whole].reshape((whole // _SUM_BLOCK, _SUM_BLOCK, *array.shape[1:]))
-            array = mx.concatenate([blocks.sum(1), array[whole:]])
-        return super().reduce(op, array, axes, keepdims)
+    def shared(self, values: mx.array, like: mx.array) -> mx.array:
+        if not self.is_floating(values):
+            return values
+        if self.is_floating(like) and like.itemsize > values.itemsize:
+            values = values.astype(like.dtype)
+        shape = np.broadcast_shapes(values.shape, like.shape)
+        if shape == values.shape:
+            return values
+        sizes = (1,) * (len(shape) - values.ndim) + values.shape
+        axes = tuple(axis for axis, size in enumerate(sizes) if size != shape[axis])
+
+        @mx.custom_function
+        def broadcast(values: mx.array) -> mx.array:
+            return mx.broadcast_to(values, shape)
+
+        @broadcast.vjp
+        def pull_back(values: mx.array, grad: mx.array, _: mx.array) -> mx.array:
+            sums = self.reduce("sum", self.widened(grad), axes)
+            return sums.astype(values.dtype).reshape(values.shape)
+
+        return cast(mx.array, broadcast(values))
 
     def attend(self, batches: Sequence[tuple[Any, ...]]) -> list[mx.array]:
-        return [
-            mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
-            for q, k, v, mask in batches
-        ]
+        return [self._attend(*batch) for batch in batches]
+
+    def _attend(self, q: mx.array, k: mx.array, v: mx.array, mask: mx.array | None) -> mx.array:
+        dtype = q.dtype if q.dtype == k.dtype == v.dtype else None
+        # Where MLX has no fused kernel, as on a CPU or in a backward pass, it keeps the scores in
+        # the operands' dtype. They overflow float16.
+        if on_cpu() or dtype == mx.float16:
+            q, k, v = map(self.widened, (q, k, v))
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
+        return out if dtype is None else out.astype(dtype)
 
     def to_plan(self, array: mx.array) -> np.ndarray:
         return to_numpy(array)

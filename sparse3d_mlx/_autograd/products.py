@@ -17,7 +17,8 @@ from sparse3d_shared._backends.derivatives import (
 )
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
-from .._arrays.framework import MLX
+from .._arrays.framework import MLX, on_cpu
+from .._backends.portable import outer_sums
 
 _Product = Callable[[mx.array, mx.array], mx.array]
 
@@ -58,6 +59,30 @@ def gather_multiply(
             return gather_multiply(feats, weight, bias, neighbours, backend)
 
         return _each_in_turn(one, primals, axes)
+
+    return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
+
+
+def linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array:
+    """`feats @ weight.T + bias`, with the parameters' gradients summed over rows in blocks."""
+
+    def plain(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
+        return feats @ weight.T if bias is None else mx.addmm(bias, feats, weight.T)
+
+    if feats.size == 0 or weight.size == 0 or not MLX.is_floating(feats):
+        return plain(feats, weight, bias)
+    product = mx.custom_function(plain)
+
+    @product.vjp
+    def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
+        feats, weight, *bias = primals
+        outputs, inputs = (side.reshape(-1, side.shape[-1]) for side in (grad, feats))
+        if on_cpu():
+            sums = outer_sums(MLX.widened(outputs), MLX.widened(inputs), 1).squeeze(0)
+        else:
+            sums = outputs.T @ inputs
+        grads = [grad @ weight, sums, *(_column_sums(outputs) for _ in bias)]
+        return [each.astype(primal.dtype) for each, primal in zip(grads, primals, strict=True)]
 
     return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
 

@@ -63,7 +63,9 @@ class _Portable:
             for pair in pieces:
                 # Or lazy evaluation would gather for every batch at once.
                 targets, sources = mx.depends(pair, [latest])
-                term = _outer(_rows(target_feats, targets), _rows(source_feats, sources), groups)
+                term = outer_sums(
+                    _rows(target_feats, targets), _rows(source_feats, sources), groups
+                )
                 latest = total = term if total is None else total + term
             totals.append((zeros if total is None else total).astype(source_feats.dtype))
         return mx.stack([total.reshape(zeros.shape) for total in totals], axis=2)
@@ -87,7 +89,7 @@ def _multiply(block: mx.array, weight: mx.array) -> mx.array:
     return products.reshape(-1, groups * group_out)
 
 
-def _outer(left: mx.array, right: mx.array, groups: int) -> mx.array:
+def outer_sums(left: mx.array, right: mx.array, groups: int) -> mx.array:
     """The sum of the outer products of paired rows, within each group."""
     left, right = (side.reshape(len(side), groups, -1) for side in (left, right))
     narrower = min(left.shape[2], right.shape[2])

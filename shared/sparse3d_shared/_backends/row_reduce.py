@@ -14,6 +14,9 @@ from .choice import Backend
 # A front end's differentiable "sum" or "max" of (N, *C) features over a map.
 ReduceRows = Callable[[str, RowMap, Array], Array]
 
+# A kernel adds a target's sources one after another, so longer lists are summed in runs.
+_RUN = 32
+
 
 def per_row(framework: Framework, values: PlanArray, like: Array) -> Array:
     """One number for each row of `like`, in its dtype and shaped to broadcast over it."""
@@ -30,9 +33,24 @@ def summable(framework: Framework, feats: Array) -> Array:
 
 def reduction_kernel(framework: Framework, backend: Backend) -> Callable[..., Array]:
     """The reduction of two-dimensional floats: the backend's own `reduce_rows`, if it has one."""
-    return getattr(backend, "reduce_rows", None) or functools.partial(
-        reduce_rows_portable, framework
-    )
+    kernel = getattr(backend, "reduce_rows", None)
+    if kernel is None:
+        return functools.partial(reduce_rows_portable, framework)
+    return functools.partial(_reduce_in_runs, framework, kernel)
+
+
+def _reduce_in_runs(
+    framework: Framework, kernel: Callable[..., Array], op: str, rows: RowMap, *operands: Array
+) -> Array:
+    if op == "max" or not rows.exceeds(2 * _RUN):
+        return kernel(op, rows, *operands)
+    runs, gathering = rows.in_runs(_RUN)
+    wide = [framework.widened(operand) for operand in operands]
+    if op == "tied":
+        owners = cached_array(framework, gathering, "targets", wide[2], gathering.targets)
+        wide[2] = framework.take(wide[2], owners)
+    sums = _reduce_in_runs(framework, kernel, "sum", gathering, kernel(op, runs, *wide))
+    return framework.astype(sums, operands[0].dtype)
 
 
 def max_derivative(

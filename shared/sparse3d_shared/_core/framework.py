@@ -13,6 +13,8 @@ Array = Any
 # The same in a public signature, where a front end's classes tell type checkers which it is.
 A = TypeVar("A", bound=Any)
 
+_SUM_BLOCK = 16
+
 
 class Framework:
     """Operations on features, the way to and from plan arrays, and hooks for a compiler.
@@ -63,6 +65,17 @@ class Framework:
         is_half = self.is_floating(array) and array.itemsize < 4
         return self.astype(array, self.xp.float32) if is_half else array
 
+    def has_float64(self, like: Array) -> bool:
+        """Whether float64 is there, and cheap, where `like` is computed."""
+        return True
+
+    def widest(self, array: Array) -> Array:
+        """Any numbers as float64 where that is cheap, else as floats of 32 bits at least."""
+        if self.has_float64(array):
+            return self.astype(array, self.xp.float64)
+        is_floating = self.is_floating(array)
+        return self.widened(array) if is_floating else self.astype(array, self.xp.float32)
+
     def zeros(self, shape: Sequence[int], like: Array) -> Array:
         return self.xp.zeros(tuple(shape), like.dtype)
 
@@ -83,7 +96,26 @@ class Framework:
 
     def reduce(self, op: str, array: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
         """The "sum", "prod" or "max" over one axis or more."""
+        if op == "sum":
+            # NumPy, and MLX on a CPU, add rows one by one: a million of them lose three digits.
+            for axis in axes:
+                array = self.shortened(array, axis, _SUM_BLOCK, 4 * _SUM_BLOCK)
         return getattr(self.xp, op)(array, axis=axes, keepdims=keepdims)
+
+    def shortened(self, array: Array, axis: int, block: int, most: int) -> Array:
+        """An array with the same sum along `axis` and at most `most` terms, by adding blocks."""
+        before, after, leading = array.shape[:axis], array.shape[axis + 1 :], (slice(None),) * axis
+        while array.shape[axis] > most:
+            count, left = divmod(array.shape[axis], block)
+            whole = array[(*leading, slice(count * block))] if left else array
+            parts = [whole.reshape((*before, count, block, *after)).sum(axis + 1)]
+            parts += [array[(*leading, slice(count * block, None))]] if left else []
+            array = self.xp.concatenate(parts, axis=axis) if left else parts[0]
+        return array
+
+    def shared(self, values: Array, like: Array) -> Array:
+        """`values`, about to be broadcast against `like`, with `reduce` summing its gradient."""
+        return values
 
     def attend(self, batches: Sequence[tuple[Array, Array, Array, Array | None]]) -> list[Array]:
         """Fused attention on each (query, key, value, mask of the keys that count).

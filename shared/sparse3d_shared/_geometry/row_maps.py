@@ -63,6 +63,27 @@ class RowMap:
 
         return self.cache.get_or_build("averaged", build)
 
+    def exceeds(self, count: int) -> bool:
+        """Whether some target has more sources than this."""
+        if self.is_picking or len(self.sources) <= count:
+            return False
+        return self.cache.get_or_build("longest", lambda: int(self.counts().max())) > count
+
+    def in_runs(self, length: int) -> tuple["RowMap", "RowMap"]:
+        """A map to runs of at most `length` of a target's entries, and one from those runs."""
+
+        def build() -> tuple[RowMap, RowMap]:
+            ops = self.ops
+            firsts = offsets(ops, (self.counts() + (length - 1)) // length)
+            runs = ops.arange(int(firsts[-1]))
+            gathering = RowMap(ops, firsts, runs, len(runs))
+            owners = gathering.targets()
+            starts = ops.full((len(runs) + 1,), len(self.sources))
+            starts[:-1] = self.starts[owners] + (runs - firsts[owners]) * length
+            return RowMap(ops, starts, self.sources, self.source_count, self.weights), gathering
+
+        return self.cache.get_or_build(("runs", length), build)
+
     def transposed(self) -> "RowMap":
         return self._transpose_of() or self.cache.get_or_build("transposed", self._transpose)
 

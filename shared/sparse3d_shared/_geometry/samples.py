@@ -2,13 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._core.cache import Cache
 from .._core.checks import check_batch_size, checked_int
-from .._core.plan_ops import HOST, PlanArray, PlanOps
+from .._core.plan_ops import HOST, PlanArray, PlanOps, inverse_permutation
+
+# Up to this many runs of equally long samples are worked on where they lie, with no copy.
+_MOST_RUNS = 8
 
 
 class Samples:
@@ -70,6 +74,53 @@ class Samples:
         shifts = offsets[picks] - (np.cumsum(lengths) - lengths)
         rows = self.ops.adopt(np.arange(lengths.sum()) + np.repeat(shifts, lengths))
         return rows if self.order is None else self.order[rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Stacks:
+    """Samples of similar lengths, stacked so that one operation serves a whole stack.
+
+    The stacks' slots lie one after another. An array is None where it would change nothing.
+    """
+
+    shapes: list[tuple[int, int]]  # The samples in each stack, and the slots of each.
+    row_of_slot: PlanArray | None = None  # Padding repeats its sample's rows.
+    slot_of_row: PlanArray | None = None
+    is_real: PlanArray | None = None
+    sample_of_place: np.ndarray | None = None
+    place_of_sample: np.ndarray | None = None
+
+
+def stacks_of(samples: Samples) -> Stacks:
+    return samples.cache.get_or_build(Stacks, lambda: _stack(samples))
+
+
+def _stack(samples: Samples) -> Stacks:
+    ops, order, lengths = samples.ops, samples.order, np.array(samples.lengths, np.int64)
+    firsts = np.flatnonzero(np.diff(lengths, prepend=-1))
+    if len(firsts) <= _MOST_RUNS:
+        counts = np.diff(firsts, append=len(lengths))
+        shapes = list(zip(counts.tolist(), lengths[firsts].tolist(), strict=True)) or [(0, 0)]
+        return Stacks(shapes, order, None if order is None else inverse_permutation(ops, order))
+
+    # A stack for each power of two, so that padding at most doubles the rows.
+    powers = np.frexp(lengths)[1]
+    members = np.argsort(powers, kind="stable")
+    firsts = np.flatnonzero(np.diff(powers[members], prepend=-1))
+    counts, widths = (
+        np.diff(firsts, append=len(lengths)),
+        np.maximum.reduceat(lengths[members], firsts),
+    )
+    padded = np.repeat(widths, counts)
+    owners = np.repeat(members, padded)
+    steps = np.arange(len(owners)) - np.repeat(np.cumsum(padded) - padded, padded)
+    is_real = ops.adopt(steps < lengths[owners])
+    rows = ops.adopt(np.array(samples.offsets)[owners] + steps % lengths[owners])
+    rows = rows if order is None else order[rows]
+    slots = ops.full((samples.offsets[-1],), 0)
+    slots[rows[is_real]] = ops.nonzero(is_real)
+    shapes = list(zip(counts.tolist(), widths.tolist(), strict=True))
+    return Stacks(shapes, rows, slots, is_real, members, inverse_permutation(HOST, members))
 
 
 def layout_from_lengths(lengths: Any) -> list[slice]:

@@ -1,20 +1,41 @@
 """Sequences of sparse and ordinary layers."""
 
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from .._core.checks import type_name
 from .._tensors.varlen import VarLenBase
 from .layer import SparseLayer
 
 
-def run_in_sequence(layers: Iterable[Any], x: Any) -> Any:
-    for layer in layers:
-        if isinstance(x, VarLenBase) and not _takes_tensors(layer):
+class SequenceBase:
+    # The framework's norms that would take each row for a sample, and the layer to use instead.
+    _sample_norms: ClassVar[tuple[type, ...]]
+    _sparse_norm: ClassVar[str]
+    _has_warned = False
+
+    def _run_in_sequence(self, layers: Iterable[Any], x: Any) -> Any:
+        for layer in layers:
+            if not isinstance(x, VarLenBase) or _takes_tensors(layer):
+                x = layer(x)
+                continue
+            if not self._has_warned and not x._framework.is_tracing():
+                self._warn_of_sample_norms(layer)
             x = x.replace(layer(x.feats))
-        else:
-            x = layer(x)
-    return x
+        return x
+
+    def _warn_of_sample_norms(self, layer: Any) -> None:
+        for module in layer.modules():
+            if isinstance(module, self._sample_norms):
+                warnings.warn(
+                    f"{type(module).__name__} in a {type(self).__name__} gets the (N, C) features, "
+                    "so it normalises each row by itself. To normalise over each sample's rows, "
+                    f"use {self._sparse_norm}(groups, C); with C groups it is an instance norm.",
+                    stacklevel=4,
+                )
+                self._has_warned = True
+                return
 
 
 def _takes_tensors(layer: Any) -> bool:

@@ -88,10 +88,13 @@ class BlockStages:
         VarLenBase._check_instance("x", x)
         if not self.use_checkpoint:
             return self._stages(x, **others)
+        # The backward pass runs this again, by when the caller may have changed its tensors.
+        rows = x._captured()
+        others = {n: v._captured() if isinstance(v, VarLenBase) else v for n, v in others.items()}
 
         def on_arrays(feats: Array, *arrays: Array) -> Array:
             rebuilt = {n: like(others[n], array) for n, array in zip(others, arrays, strict=True)}
-            return self._stages(x.replace(feats), **rebuilt).feats
+            return self._stages(rows.replace(feats), **rebuilt).feats
 
         return x.replace(
             self._parts.checkpoint(self, on_arrays, x.feats, *map(feats_of, others.values()))
@@ -113,7 +116,9 @@ class BlockStages:
         if tuple(mod.shape) not in ((len(x), width), (1, width)):
             raise ValueError(f"mod must have shape ({len(x)}, {width}), got {tuple(mod.shape)}.")
         if self.share_mod:
-            mod = framework.astype(self.modulation + mod, mod.dtype)
+            own = self.modulation  # The number 0 in TRELLIS's first version.
+            own = framework.shared(own, mod) if isinstance(own, framework.array_type) else own
+            mod = framework.astype(own + mod, mod.dtype)
         else:
             for layer in self.adaLN_modulation:
                 mod = layer(mod)

@@ -158,10 +158,10 @@ def rms_normalise(framework: Framework, x: Any, gamma: Array) -> Any:
     if tuple(feats.shape[-2:]) != tuple(gamma.shape):
         raise ValueError(f"x must end in (H, D) = {tuple(gamma.shape)}, got {tuple(feats.shape)}.")
     values = framework.widened(feats)
-    squares = framework.reduce("sum", values * values, (values.ndim - 1,), True)
+    squares = framework.xp.sum(values * values, axis=-1, keepdims=True)
     unit = values * framework.xp.rsqrt(framework.xp.clip(squares, 1e-24, None))
     scale = framework.widened(gamma) * gamma.shape[1] ** 0.5
-    return like(x, framework.astype(unit * scale, feats.dtype))
+    return like(x, framework.astype(unit * framework.shared(scale, unit), feats.dtype))
 
 
 @untraced
@@ -174,18 +174,20 @@ def rotate(
     x._check_channels(-1, head_dim)
     framework.check_floating("This layer", x.feats)
     feats, sites = x.feats, x._sites
-    ops, xp = sites.ops, framework.xp
+    ops, xp, precision = sites.ops, framework.xp, "float64" if feats.itemsize == 8 else "float32"
 
     def build() -> Any:
         count, (first, base) = head_dim // 2 // axes, frequencies
-        rates = (first / base ** (np.arange(count) / max(count, 1))).astype(np.float32)
-        cells = ops.astype(sites.coords[:, 1 : 1 + axes], "float32")
-        angles = ops.full((len(sites), head_dim // 2), 0, "float32")
+        rates = first / base ** (np.arange(count) / max(count, 1))
+        # In float32, the angle of a coordinate in the millions is off by a good part of a turn.
+        cells = ops.astype(sites.coords[:, 1 : 1 + axes], "float64")
+        angles = ops.full((len(sites), head_dim // 2), 0, "float64")
         turning = cells[:, :, None] * ops.adopt(rates)
         angles[:, : axes * count] = turning.reshape(len(sites), axes * count)
-        return ops.xp.stack([ops.xp.cos(angles), ops.xp.sin(angles)])
+        return ops.xp.stack([ops.astype(f(angles), precision) for f in (ops.xp.cos, ops.xp.sin)])
 
-    phases = cached_array(framework, sites, f"rotary {head_dim, axes, frequencies}", feats, build)
+    name = f"rotary {head_dim, axes, frequencies, precision}"
+    phases = cached_array(framework, sites, name, feats, build)
     cos, sin = phases.reshape((2, len(sites), *(1,) * (feats.ndim - 2), head_dim // 2))
     pairs = framework.widened(feats).reshape((*feats.shape[:-1], head_dim // 2, 2))
     even, odd = xp.moveaxis(pairs, -1, 0)

@@ -41,10 +41,10 @@ class Merge:
             return framework.astype(wide, feats.dtype)
         if reduce != "mean":
             return reduce_rows_portable(framework, reduce, self.rows, feats)
-        if not framework.is_floating(feats):
-            feats = framework.astype(feats, framework.xp.float32)
-        sums = reduce_rows_portable(framework, "sum", self.rows, framework.widened(feats))
-        return framework.astype(sums / per_row(framework, self.rows.counts(), sums), feats.dtype)
+        dtype = feats.dtype if framework.is_floating(feats) else framework.xp.float32
+        # Features are often map coordinates, which leave float32 no digit to spare for a sum.
+        sums = reduce_rows_portable(framework, "sum", self.rows, framework.widest(feats))
+        return framework.astype(sums / per_row(framework, self.rows.counts(), sums), dtype)
 
 
 @untraced

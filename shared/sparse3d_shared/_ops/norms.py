@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from .._core.checks import checked_int
-from .._core.framework import Array
+from .._core.framework import Array, Framework
 from .._core.tracing import untraced
 from .._tensors.sample_math import reduce_feats, spread_over_rows
 from .._tensors.varlen import VarLenBase
@@ -30,12 +30,20 @@ def group_normalise(
     def means(values: Array) -> Array:
         return reduce_feats(framework, values, lambda: samples, "mean", 2, True)
 
-    centred = values - spread_over_rows(framework, means(values), samples)
+    centred = values - spread_over_rows(framework, means(values), samples, values)
     scale = framework.xp.rsqrt(means(centred * centred) + eps)
-    out = (centred * spread_over_rows(framework, scale, samples)).reshape(shape)
+    out = (centred * spread_over_rows(framework, scale, samples, values)).reshape(shape)
     per_channel = (channels, *(1,) * (len(shape) - 2))
-    out = out if weight is None else out * weight.reshape(per_channel)
-    return out if bias is None else out + bias.reshape(per_channel)
+    weight, bias = (p if p is None else p.reshape(per_channel) for p in (weight, bias))
+    return scale_and_shift(framework, out, weight, bias)
+
+
+def scale_and_shift(
+    framework: Framework, values: Array, weight: Array | None, bias: Array | None
+) -> Array:
+    """`values * weight + bias`, with both gradients summed in blocks."""
+    values = values if weight is None else values * framework.shared(weight, values)
+    return values if bias is None else values + framework.shared(bias, values)
 
 
 def checked_row_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:

@@ -48,9 +48,23 @@ def voxelize_points(
     else:
         check_one_row_each(_owner(framework, feats), feats, len(cells), "points")
         if isinstance(feats, np.ndarray) and framework is not NUMPY:
-            feats = framework.from_plan(feats.astype(np.float32), like)
-        merged = merge.apply(framework, feats, reduce)
+            merged = _merge_from_numpy(framework, merge, feats, reduce, like)
+        else:
+            merged = merge.apply(framework, feats, reduce)
     return merged, merge.sites, framework.from_plan(merge.site_of_row, like)
+
+
+def _merge_from_numpy(
+    framework: Framework, merge: Merge, feats: np.ndarray, reduce: str, like: Array
+) -> Array:
+    """As float32, unless that would change the sum or maximum of integers."""
+    xp = framework.xp
+    if not NUMPY.is_integer(feats) or feats.max(initial=0) >= 2**63:
+        return merge.apply(framework, framework.from_plan(feats.astype(np.float32), like), reduce)
+    merged = merge.apply(framework, framework.from_plan(feats.astype(np.int64), like), reduce)
+    rounded = framework.astype(merged, xp.float32)
+    is_exact = reduce == "mean" or bool((framework.astype(rounded, xp.int64) == merged).all())
+    return rounded if is_exact else merged
 
 
 def _owner(framework: Framework, array: Any) -> Framework:

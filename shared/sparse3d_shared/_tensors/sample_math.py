@@ -8,8 +8,7 @@ import numpy as np
 
 from .._core.checks import check_choice, check_dense_size, checked_int
 from .._core.framework import Array, Framework, cached_array
-from .._core.plan_ops import inverse_permutation
-from .._geometry.samples import Samples
+from .._geometry.samples import Samples, stacks_of
 
 REDUCTIONS = ("sum", "mean", "prod", "std")
 
@@ -25,26 +24,55 @@ def split_samples(framework: Framework, feats: Array, samples: Samples) -> list[
     return framework.split(grouped_rows(framework, feats, samples), samples.lengths)
 
 
-def spread_over_rows(framework: Framework, values: Array, samples: Samples) -> Array:
-    """(B, *C) values as an array that broadcasts over the (N, *C) rows."""
+def spread_over_rows(framework: Framework, values: Array, samples: Samples, like: Array) -> Array:
+    """(B, *C) values as an array that broadcasts over the (N, *C) rows `like`."""
     if len(samples) == 1:
-        return values
-    if len(samples) == 0:
-        return values[:0]
-    # Unlike a gather, a broadcast's gradient is a plain sum: repeatable, and accurate in half.
-    xp, per_sample = framework.xp, framework.split(values, [1] * len(samples))
-    rows = xp.concatenate(
-        [
-            xp.broadcast_to(value, (length, *values.shape[1:]))
-            for value, length in zip(per_sample, samples.lengths, strict=True)
-        ]
-    )
-    if samples.order is None:
-        return rows
-    ranks = cached_array(
-        framework, samples, "ranks", values, lambda: inverse_permutation(samples.ops, samples.order)
-    )
-    return framework.take(rows, ranks)
+        return framework.shared(values, like)
+    stacks, channels, xp = stacks_of(samples), tuple(values.shape[1:]), framework.xp
+    if (
+        framework.is_floating(values)
+        and framework.is_floating(like)
+        and like.itemsize > values.itemsize
+    ):
+        values = framework.astype(values, like.dtype)  # Or each row's gradient would be rounded.
+    # Unlike a gather's, a broadcast's gradient is a plain sum: repeatable, and in blocks.
+    values = _taken(framework, values, samples, "sample_of_place")
+    parts = framework.split(values, [count for count, _ in stacks.shapes])
+    slots = []
+    for part, shape in zip(parts, stacks.shapes, strict=True):
+        stack = xp.broadcast_to(part[:, None], (*shape, *channels))
+        stack = xp.broadcast_to(framework.shared(part[:, None], stack), stack.shape)
+        slots.append(stack.reshape((math.prod(shape), *channels)))
+    return _taken(framework, _joined(framework, slots), samples, "slot_of_row")
+
+
+def _reduce_samples(framework: Framework, op: str, values: Array, samples: Samples) -> Array:
+    """The (B, *C) "sum" or "prod" of each sample's rows."""
+    stacks, channels, xp = stacks_of(samples), tuple(values.shape[1:]), framework.xp
+    slots = _taken(framework, values, samples, "row_of_slot")
+    if stacks.is_real is not None:
+        is_real = cached_array(framework, samples, "is_real", values, lambda: stacks.is_real)
+        zero = framework.zeros((), values)
+        neutral = zero if op == "sum" else xp.ones_like(zero)
+        slots = xp.where(is_real.reshape((-1, *(1,) * len(channels))), slots, neutral)
+    parts = framework.split(slots, [math.prod(shape) for shape in stacks.shapes])
+    results = [
+        framework.reduce(op, part.reshape((*shape, *channels)), (1,))
+        for part, shape in zip(parts, stacks.shapes, strict=True)
+    ]
+    return _taken(framework, _joined(framework, results), samples, "place_of_sample")
+
+
+def _taken(framework: Framework, array: Array, samples: Samples, name: str) -> Array:
+    """`array` at the rows that the stacks list under `name`."""
+    rows = getattr(stacks_of(samples), name)
+    if rows is None:
+        return array
+    return framework.take(array, cached_array(framework, samples, name, array, lambda: rows))
+
+
+def _joined(framework: Framework, parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else framework.xp.concatenate(parts)
 
 
 def checked_axes(dim: Any, ndim: int) -> tuple[int, ...]:
@@ -65,35 +93,46 @@ def reduce_feats(
 ) -> Array:
     check_choice("op", op, REDUCTIONS)
     axes = tuple(range(feats.ndim)) if dim is None else checked_axes(dim, feats.ndim)
-    if 0 in axes:
-        return _reduce(framework, feats, op, axes, keepdim)
-    # An empty first part gives the result its shape when there are no samples.
-    parts = [feats[:0], *split_samples(framework, feats, samples())]
-    results = [_reduce(framework, part, op, (0, *axes), True) for part in parts]
-    result = framework.xp.concatenate(results)[1:]
+    is_floating = framework.is_floating(feats)
+    is_mean = op in ("mean", "std")
+    values = framework.widest(feats) if is_mean and not is_floating else framework.widened(feats)
+    result = _reduce(framework, values, None if 0 in axes else samples(), op, axes)
+    if is_floating or is_mean:
+        result = framework.astype(result, feats.dtype if is_floating else framework.xp.float32)
     if keepdim:
         return result
     return result.reshape([size for axis, size in enumerate(result.shape) if axis not in axes])
 
 
 def _reduce(
-    framework: Framework, feats: Array, op: str, axes: tuple[int, ...], keepdim: bool
+    framework: Framework, values: Array, samples: Samples | None, op: str, axes: tuple[int, ...]
 ) -> Array:
-    xp, values = framework.xp, framework.widened(feats)
-    if op in ("sum", "prod"):
-        result = framework.reduce(op, values, axes, keepdim)
-    else:
-        count = max(1, math.prod(feats.shape[axis] for axis in axes))
-        if not framework.is_floating(values):
-            values = framework.astype(values, xp.float32)
-        if op == "std":
-            values = xp.square(values - framework.reduce("sum", values, axes, True) / count)
-        result = framework.reduce("sum", values, axes, keepdim) / count
-        if op == "std":
-            # Kept away from the root's infinite slope, so a constant has gradient 0 and not NaN.
-            constant = result == 0
-            result = xp.where(constant, 0.0, xp.sqrt(xp.where(constant, 1.0, result)))
-    return framework.astype(result, feats.dtype) if framework.is_floating(feats) else result
+    """Over `axes`, which are kept, and over the rows of each of any `samples`."""
+    xp = framework.xp
+    if op == "std":
+        means = _reduce(framework, values, samples, "mean", axes)
+        if samples is None:
+            means = framework.shared(means, values)
+        else:
+            means = spread_over_rows(framework, means, samples, values)
+        variance = _reduce(framework, xp.square(values - means), samples, "mean", axes)
+        # Kept away from the root's infinite slope, so a constant has gradient 0 and not NaN.
+        constant = variance == 0
+        return xp.where(constant, 0.0, xp.sqrt(xp.where(constant, 1.0, variance)))
+    if op == "mean":
+        sums = _reduce(framework, values, samples, "sum", axes)
+        count = max(1, math.prod(values.shape[axis] for axis in axes))
+        if samples is None:
+            return sums / count
+        rows = cached_array(
+            framework, samples, "divisors", values, lambda: np.array(samples.lengths, int).clip(1)
+        )
+        return sums / framework.astype(rows * count, sums.dtype).reshape(
+            (-1, *(1,) * (sums.ndim - 1))
+        )
+    if samples is not None:
+        values = _reduce_samples(framework, op, values, samples)
+    return framework.reduce(op, values, axes, True) if axes else values
 
 
 def pad_samples(

@@ -227,6 +227,10 @@ class SparseBase(VarLenBase[A]):
         return result
 
     @untraced
+    def _captured(self: Self) -> Self:
+        return self._on(self._feats, self._sites)
+
+    @untraced
     def _transferred(self: Self, feats: Array) -> Self:
         result = self._with_feats(feats)
         result._coordinates = self._coordinates.moved(feats)

@@ -266,6 +266,10 @@ class VarLenBase(Generic[A]):
         twin._feats = feats
         return twin
 
+    def _captured(self: Self) -> Self:
+        """This tensor as it is now, which no later assignment or edit of coords reaches."""
+        return self._with_feats(self._feats)
+
     def _transferred(self: Self, feats: Array) -> Self:
         """A copy of this tensor around `feats`, which may be on another device."""
         return self._with_feats(feats)
@@ -310,7 +314,7 @@ class VarLenBase(Generic[A]):
         if not is_batch and values.ndim == feats.ndim and values.shape[0] != 1:
             shape = self.shape
             if _broadcast(values.shape, shape) == shape:
-                return spread_over_rows(self._framework, values, self._samples)
+                return spread_over_rows(self._framework, values, self._samples, feats)
         result_shape = _broadcast(values.shape, feats.shape)
         keeps_rows = result_shape is not None and result_shape[0] == feats.shape[0]
         if not keeps_rows or values.ndim > feats.ndim or (is_batch and values.ndim < feats.ndim):
@@ -318,7 +322,7 @@ class VarLenBase(Generic[A]):
                 f"An operand of shape {tuple(values.shape)} fits neither the tensor's shape "
                 f"{tuple(self.shape)} nor its feats {tuple(feats.shape)}. Reshape it to one."
             )
-        return values
+        return self._framework.shared(values, feats)
 
     def _check_channels(self, axis: int, channels: int) -> None:
         shape = tuple(self._feats.shape)
