@@ -97,7 +97,7 @@ def convolve(
 ) -> SparseTensor:
     if not (torch.compiler.is_compiling() and _fits_in_graph(conv, indice_key, onto)):
         return _convolve_eagerly(x, weight, bias, conv, indice_key, onto)
-    operands = _operands(x, weight, bias, conv)
+    operands = checked_operands(x, weight, bias, conv)
     where = x._coordinates.traced_coords, list(weight.shape[1:4]), list(conv.dilation)
     return x._with_feats(submanifold_product(*operands, *where, conv.kind == "inverse"))
 
@@ -116,13 +116,13 @@ def _convolve_eagerly(
     indice_key: Hashable,
     onto: SparseTensor | torch.Tensor | None,
 ) -> SparseTensor:
-    feats, grouped, bias = _operands(x, weight, bias, conv)
+    feats, grouped, bias = checked_operands(x, weight, bias, conv)
     backend = backend_for(feats)
     plan = plan_convolution(x, conv, weight.shape[1:4], backend.search, indice_key, onto)
     return plan.output(x, gather_multiply(feats, grouped, bias, plan.neighbours, backend))
 
 
-def _operands(
+def checked_operands(
     x: SparseTensor, weight: torch.Tensor, bias: torch.Tensor | None, conv: Convolution
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The checked features, grouped weight and bias, in the dtype that autocast asks for."""

@@ -16,8 +16,10 @@ from sparse3d_shared._core.naming import publish
 from sparse3d_shared._geometry.samples import Samples
 
 from .. import transformer
+from .._compile.tracing import untraced
 from .._layer import Layer
 from ._importer import Modules, named, setter, under
+from ._spconv.duplicates import to_dense
 from ._trellis_convolution import WEIGHTS, ByBackend
 from ._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
 
@@ -46,8 +48,9 @@ class SparseTensor(sparse3d.SparseTensor):
                     f"{self._samples.lengths[:8]}. Leave layout out."
                 )
 
+    @untraced
     def dense(self) -> torch.Tensor:
-        return self.to_dense()
+        return to_dense(self)
 
 
 def sparse_batch_broadcast(input: sparse3d.SparseTensor, other: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """TRELLIS's convolutions on its spconv and torchsparse backends, whose weights sit in `conv`."""
 
+import dataclasses
 import sys
 from collections.abc import Hashable
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from torch import nn
 from sparse3d_shared._core.checks import check_choice
 from sparse3d_shared._core.naming import publish
 from sparse3d_shared._geometry.kernel_geometry import UNIT
+from sparse3d_shared._geometry.sites import Link, SiteSet
 from sparse3d_shared._io.layouts import torchsparse_weight
 from sparse3d_shared._layers.convolution import ConvSettings, initial_bound
 from sparse3d_shared._ops.convolution import describe
@@ -20,6 +22,7 @@ from .._compile.tracing import untraced
 from .._layer import Layer
 from .._tensors import SparseTensor
 from ._spconv.convolution import SparseConvolution
+from ._spconv.duplicates import distinct, duplicates_of, spread, summed
 
 _WEIGHT_KEYS = {"flex_gemm": "weight", "spconv": "conv.weight", "torchsparse": "conv.kernel"}
 
@@ -31,25 +34,43 @@ class _SpconvWeights(SparseConvolution):
         SparseTensor._check_instance("x", x)
         if self.conv1x1:
             return x.replace(self.pointwise(x.feats))
-        if self.subm:
+        if self.subm and torch.compiler.is_compiling():  # One graph, which refuses duplicates.
             conv = describe(TORCH, "forward", 1, self.dilation)
             return native.convolve(x, self.weight, self.bias, conv)
-        return self._change_sites(x)
+        return self._convolve(x)
 
     @untraced
-    def _change_sites(self, x: SparseTensor) -> SparseTensor:
+    def _convolve(self, x: SparseTensor) -> SparseTensor:
+        if self.subm:
+            return x._with_feats(self.submanifold(x, self.weight))
         sites = x._sites
         if self.inverse:
-            # As in spconv, the stride and dilation are those of the layer that is undone.
             if sites.link is None:
                 raise ValueError("An inverse convolution must follow a strided one; x has none.")
-            undone, weight = sites.link.rule.geometry, self.weight.swapaxes(0, 4)
-            conv = describe(TORCH, "inverse", undone.stride, undone.dilation)
-            return native.convolve(x, weight, self.bias, conv, self.indice_key)
+            return self._follow(x, sites.link)
         # TRELLIS gives spconv the grid that just holds the sites, which clips the output.
-        x = x._on(x.feats, sites.variant(sites.spatial_shape, sites.link))
+        sites = sites.variant(sites.spatial_shape, sites.link)
         conv = describe(TORCH, "forward", self.stride, self.dilation, self.padding)
-        return native.convolve(x, self.weight, self.bias, conv, self.indice_key)
+        x = summed(x._on(x.feats, sites))
+        out = native.convolve(x, self.weight, self.bias, conv, self.indice_key)
+        return _linked_to(sites, out) if duplicates_of(sites) else out
+
+    def _follow(self, x: SparseTensor, link: Link) -> SparseTensor:
+        # As in spconv, the stride and dilation are those of the layer that is undone.
+        undone, weight, rows = link.rule.geometry, self.weight.swapaxes(0, 4), link.parent
+        conv = describe(TORCH, "inverse", undone.stride, undone.dilation)
+        if not duplicates_of(rows):
+            return native.convolve(x, weight, self.bias, conv, self.indice_key)
+        x = _linked_to(distinct(rows), x)
+        out = native.convolve(x, weight, self.bias, conv, self.indice_key)
+        return out._on(spread(out.feats, rows), rows)
+
+
+def _linked_to(parent: SiteSet, x: SparseTensor) -> SparseTensor:
+    """A strided layer's output, with another set for the inverse layer to return to."""
+    sites = x._sites
+    link = sites.link and dataclasses.replace(sites.link, parent=parent)
+    return x._on(x.feats, sites.variant(sites.extent, link))
 
 
 class _TorchsparseWeights(Layer):

@@ -21,23 +21,17 @@ from sparse3d.compat._spconv import sites, voxels
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 from support.adapting import random_coords
 from support.processes import run_python
-from support.spconv_cases import CASES, GENERATORS, case_input, outcome, points, real_results
-
-
-def line(xs, values, size=8):
-    indices = torch.tensor([[0, x, 0, 0] for x in xs], dtype=torch.int32).reshape(-1, 4)
-    features = torch.tensor(values, dtype=torch.float32)[:, None]
-    return spconv.SparseConvTensor(features, indices, [size, 2, 2], 1)
-
-
-def ones(kind, *args, **kwargs):
-    layer = getattr(spconv, kind)(1, 1, *args, bias=False, **kwargs)
-    torch.nn.init.ones_(layer.weight)
-    return layer
-
-
-def values(x):
-    return x.features.flatten().tolist()
+from support.spconv_cases import (
+    CASES,
+    GENERATORS,
+    case_input,
+    line,
+    ones,
+    outcome,
+    points,
+    real_results,
+    values,
+)
 
 
 @pytest.fixture
@@ -169,7 +163,7 @@ def test_planning_on_a_device_gives_the_same(monkeypatch):
             with torch.inference_mode(inference):
                 x = layer(line([0, 1, 2], [1, 2, 4]))
                 x.indices[2:, 1] -= 2
-                assert values(layer(x)) == [10, 10, 10]
+                assert values(layer(x)) == [10, 16, 13]
 
 
 def test_an_inverse_layer_follows_the_indices_as_they_are_now():
@@ -183,22 +177,6 @@ def test_an_inverse_layer_follows_the_indices_as_they_are_now():
         assert values(duplicate(up)(duplicate(detached))) == [4, 3, 3]
     coarse.indices[:, 1] = torch.tensor([2, 1])
     assert values(up(coarse)) == [3, 0, 0]
-
-
-def test_duplicates_warn_once_and_take_the_first_output():
-    sites._warn_of_duplicates.cache_clear()
-    x = line([1, 0, 1, 2], [2, 1, 100, 4])
-    x.features.requires_grad_()
-    with pytest.warns(UserWarning, match="duplicate"):
-        out = ones("SubMConv3d", 3)(x)
-    assert values(out) == [7, 3, 7, 6] and out.indices is x.indices
-    assert torch.autograd.grad(out.features.sum(), x.features)[0].flatten().tolist() == [4, 3, 0, 3]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        x = line([4, 1, 4, 0], [4, 2, 100, 1])
-        out = ones("SparseInverseConv3d", 2, "a")(ones("SparseConv3d", 2, 2, indice_key="a")(x))
-    assert not caught and values(out) == [4, 3, 4, 3] and torch.equal(out.indices, x.indices)
-    assert x.dense()[0, 0, :5, 0, 0].tolist() == [1, 2, 0, 0, 4]
 
 
 def test_spconv_s_bugs_are_absent():

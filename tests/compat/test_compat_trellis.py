@@ -13,9 +13,11 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from benchmarks.networks import ADAPTER as spconv
 from sparse3d.compat import _importer, install
 from support.adapting import random_coords
 from support.processes import ROOT
+from support.spconv_duplicates import crowded_input
 
 GOLDEN = ROOT / "tests" / "golden"
 RECORDINGS = json.loads((GOLDEN / "trellis2.json").read_text())
@@ -349,3 +351,29 @@ def test_the_default_backend_convolves_onto_other_sites():
     layer = sp.SparseConv3d(1, 1, 3, bias=False)
     nn.init.ones_(layer.weight)
     assert layer(line(sp, [0, 2], [1, 4]), onto=line(sp, [1], [0])).feats.tolist() == [[5]]
+
+
+@pytest.mark.filterwarnings("ignore:indices has duplicate")
+@pytest.mark.parametrize("library", ["trellis", "trellis2"])
+def test_duplicates_on_the_spconv_backend_are_spconv_s(library, monkeypatch):
+    monkeypatch.setenv("SPARSE_CONV_BACKEND", "spconv")
+    sp, theirs = installed(library), crowded_input(spconv, 3)
+    layers = nn.Sequential(
+        sp.SparseConv3d(3, 4, 3),
+        sp.SparseConv3d(4, 4, 3, 2, padding=1, indice_key="down"),
+        sp.SparseInverseConv3d(4, 2, 3, 2, indice_key="down"),
+        sp.SparseConv3d(2, 2, 3, dilation=2),
+    )
+    twin = spconv.SparseSequential(
+        spconv.SubMConv3d(3, 4, 3),
+        spconv.SparseConv3d(4, 4, 3, 2, 1, indice_key="down"),
+        spconv.SparseInverseConv3d(4, 2, 3, "down"),
+        spconv.SubMConv3d(2, 2, 3, dilation=2),
+    )
+    twin.load_state_dict({k.replace("conv.", ""): v for k, v in layers.state_dict().items()})
+    out, expected = layers(sp.SparseTensor(theirs.features, theirs.indices)), twin(theirs)
+    assert_close((out.coords, out.feats), (expected.indices, expected.features))
+    losses = out.feats.square().sum(), expected.features.square().sum()
+    assert_close(*(torch.autograd.grad(loss, theirs.features) for loss in losses))
+    if library == "trellis":
+        assert_close(out.dense(), expected.dense())

@@ -10,11 +10,28 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.networks import ADAPTER
 from benchmarks.spconv_networks import Detector, UNet, sorted_rows
 from support.adapting import random_coords
 from support.processes import run_python
 
 KINDS = ["SubMConv", "SparseConv", "SparseConvTranspose", "SparseInverseConv", "SparseMaxPool"]
+
+
+def line(xs, values, size=8, spconv=ADAPTER):
+    indices = torch.tensor([[0, x, 0, 0] for x in xs], dtype=torch.int32).reshape(-1, 4)
+    features = torch.tensor(values, dtype=torch.float32)[:, None]
+    return spconv.SparseConvTensor(features, indices, [size, 2, 2], 1)
+
+
+def ones(kind, *args, spconv=ADAPTER, **kwargs):
+    layer = getattr(spconv, kind)(1, 1, *args, bias=False, **kwargs)
+    torch.nn.init.ones_(layer.weight)
+    return layer
+
+
+def values(x):
+    return x.features.flatten().tolist()
 
 
 def random_layer(seed, spconv):
@@ -123,12 +140,14 @@ def record(folder):
     torch.save(results, Path(folder, "results.pt"))
 
 
-@functools.cache
-def real_results():
-    from benchmarks.networks import ADAPTER
-
+def require_spconv():
     if run_python("import importlib.util as u; print(bool(u.find_spec('spconv')))") == "False":
         pytest.skip("spconv is not installed")
+
+
+@functools.cache
+def real_results():
+    require_spconv()
     with tempfile.TemporaryDirectory() as folder:
         states = {name: outcome(ADAPTER, name)["state"] for name in CASES}
         torch.save(states, Path(folder, "states.pt"))

@@ -10,7 +10,7 @@ from torch import nn
 
 from sparse3d_shared._core.checks import Triple, checked_int
 from sparse3d_shared._geometry.kernel_geometry import UNIT, KernelGeometry
-from sparse3d_shared._geometry.site_rules import Spreading
+from sparse3d_shared._geometry.site_rules import Covering, Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._layers.convolution import initial_bound
 from sparse3d_shared._ops.convolution import describe
@@ -19,6 +19,7 @@ from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._convolution import convolve
 from ..._tensors import SparseTensor
+from .duplicates import distinct, duplicates_of, spread, summed
 from .tensor import IndiceData, SparseConvTensor, check_tensor
 from .windowed import LINK, ConvAlgo, Windowed, family, size_list
 
@@ -99,20 +100,24 @@ class SparseConvolution(Windowed):
         (sites, x), geometry = input._native(), self._window
         weight = self.weight.reshape(self.out_channels, *geometry.kernel, self.in_channels)
         if self.subm:
-            feats = convolve(
-                x, weight, self.bias, describe(TORCH, "forward", 1, geometry.dilation)
-            ).feats
-            out = input.replace_feature(sites.spread(feats))
+            out = input.replace_feature(self.submanifold(x, weight))
             return self._recorded(out, IndiceData("submanifold", geometry, sites, sites))
+        x = summed(x)
         if self.inverse:
             return self._undo(input, x, weight.swapaxes(0, 4))
         if self.transposed:
-            targets = sites.distinct.child(_UndilatedSpreading(geometry))
+            targets = x._sites.child(_UndilatedSpreading(geometry))
             result = self._spread_onto(targets, x, weight.swapaxes(0, 4), geometry)
             return self._on_new_sites(input, sites, result, "transposed")
         conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
         result = convolve(x, weight, self.bias, conv, LINK)
         return self._on_new_sites(input, sites, result, "strided")
+
+    def submanifold(self, x: SparseTensor, weight: torch.Tensor) -> torch.Tensor:
+        dilation = self._window.dilation
+        if duplicates := duplicates_of(x._sites):
+            return duplicates.convolve(x, weight, self.bias, dilation)
+        return convolve(x, weight, self.bias, describe(TORCH, "forward", 1, dilation)).feats
 
     def pointwise(self, features: torch.Tensor) -> torch.Tensor:
         """A 1x1 layer. spconv reads its (C_out, 1, 1, 1, C_in) buffer as (C_in, C_out)."""
@@ -133,18 +138,19 @@ class SparseConvolution(Windowed):
                 "An inverse layer needs the indice_key of an earlier regular convolution or pool, "
                 f"one of {keys}; got {self.indice_key!r}."
             )
-        geometry, fine, coarse = record.window, record.inputs.distinct, record.outputs.distinct
+        geometry, fine = record.window, distinct(record.inputs.rows)
         if geometry.kernel != self._window.kernel:
             raise ValueError(
                 f"kernel_size must be that of the layer {self.indice_key!r}, "
                 f"{geometry.kernel[-self.ndim :]}; got {self.kernel_size}."
             )
-        if coarse.link is not None and x._sites.same_sites(coarse):
+        coarse = fine.child(Covering(geometry), LINK)
+        if x._sites.same_sites(coarse):
             conv = describe(TORCH, "inverse", geometry.stride, geometry.dilation)
             result = convolve(x._on(x.feats, coarse), weight, self.bias, conv, LINK)
         else:  # The indices have changed since, so the recorded map would be stale.
             result = self._spread_onto(fine, x, weight, geometry)
-        return input._moved(record.inputs.spread(result.feats), record.inputs)
+        return input._moved(spread(result.feats, record.inputs.rows), record.inputs)
 
     def _spread_onto(
         self, targets: SiteSet, x: SparseTensor, weight: torch.Tensor, geometry: KernelGeometry

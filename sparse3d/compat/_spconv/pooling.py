@@ -4,18 +4,24 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import nn
+
+from sparse3d_shared._geometry.row_maps import RowMap
+from sparse3d_shared._ops.convolution import describe, plan_convolution
 
 from ... import _pooling
+from ..._arrays.framework import TORCH
+from ..._autograd.row_reduce import reduce_rows
+from ..._backends import backend_for
 from ..._compile.tracing import untraced
 from .containers import SparseModule
+from .duplicates import distinct, duplicates_of
 from .tensor import SparseConvTensor, check_tensor
 from .windowed import LINK, ConvAlgo, Windowed, family
 
 
 class _Pool(Windowed):
     ndim: int
-    _native_class: type[nn.Module]
+    _op: str
 
     def __init__(
         self,
@@ -31,16 +37,49 @@ class _Pool(Windowed):
         super().__init__(name)
         sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
         self._configure(self.ndim, sizes, indice_key, algo, record_voxel_count)
-        geometry = self._window
-        self._pool = self._native_class(
-            geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, LINK
-        )
 
     @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_tensor(input, self.ndim)
-        sites, x = input._native()
-        return self._on_new_sites(input, sites, self._pool(x), "strided")
+        (sites, x), geometry = input._native(), self._window
+        features, merged = x.feats, distinct(sites.rows)
+        x = x._on(features.new_empty(len(merged), 0), merged)
+        conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
+        plan = plan_convolution(x, conv, geometry.kernel, backend_for(features).search, LINK)
+        windows = RowMap.of_table(plan.neighbours.table)
+        if duplicates := duplicates_of(sites.rows):
+            windows = duplicates.by_row(windows)
+        if self._op == "max":
+            pooled = _Maximum.apply(features, windows)
+        else:
+            TORCH.check_floating("A mean", features)
+            pooled = reduce_rows("sum", windows.averaged(), features)
+        return self._on_new_sites(input, sites, plan.output(x, pooled), "strided")
+
+
+class _Maximum(torch.autograd.Function):
+    """Each of the rows that tie gets the whole gradient, where a native layer shares it out."""
+
+    @staticmethod
+    def forward(ctx: Any, features: torch.Tensor, windows: RowMap) -> torch.Tensor:
+        ctx.save_for_backward(features)  # Never the result, which may be edited in place.
+        ctx.windows = windows
+        return reduce_rows("max", windows, features)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        features, windows = ctx.saved_tensors[0].detach(), ctx.windows
+        sources, targets = windows.cache.get_or_build(
+            "ends",
+            lambda: (
+                RowMap.picking(windows.ops, windows.sources, windows.source_count),
+                RowMap.picking(windows.ops, windows.targets(), windows.target_count),
+            ),
+        )
+        greatest = reduce_rows("sum", targets, reduce_rows("max", windows, features))
+        ties = reduce_rows("sum", sources, features) == greatest
+        passed = reduce_rows("sum", targets, grad).where(ties, 0)
+        return reduce_rows("sum", sources.transposed(), passed), None
 
 
 class SparseGlobalMaxPool(SparseModule):
@@ -58,7 +97,7 @@ class SparseGlobalAvgPool(SparseModule):
 
 
 POOLS = {
-    **family("SparseMaxPool", _Pool, _native_class=_pooling.SparseMaxPool3d),
-    **family("SparseAvgPool", _Pool, _native_class=_pooling.SparseAvgPool3d),
+    **family("SparseMaxPool", _Pool, _op="max"),
+    **family("SparseAvgPool", _Pool, _op="mean"),
 }
 globals().update(POOLS)  # Where pickles of release 0.1.0 look for them.

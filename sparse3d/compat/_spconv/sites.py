@@ -3,8 +3,6 @@
 spconv's users rebuild tensors and edit indices freely, so sets are recognised by their contents.
 """
 
-import functools
-import warnings
 import weakref
 from typing import Any
 
@@ -12,7 +10,6 @@ import torch
 
 from sparse3d_shared._core.checks import checked_triple
 from sparse3d_shared._geometry.sites import SiteSet
-from sparse3d_shared._ops.merging import Merge
 from sparse3d_shared._tensors.coordinates import int32_coords
 
 from ..._arrays.framework import TORCH
@@ -36,24 +33,16 @@ def as_3d(sizes: Any, filler: int) -> tuple[int, ...]:
 
 
 class Sites:
-    """The rows of an `indices` tensor at one moment, which may repeat a site.
-
-    Attributes:
-        rows: All rows, as (batch, x, y, z).
-        distinct: `rows` itself, or without its duplicates.
-    """
+    """The (batch, x, y, z) rows of an `indices` tensor at one moment. They may repeat a site."""
 
     def __init__(self, rows: SiteSet, shape: Shape) -> None:
-        self.rows = self.distinct = rows
-        self.shape = shape
-        self._first_rows: torch.Tensor | None = None
-        self._site_of_row: torch.Tensor | None = None
+        self.rows, self.shape = rows, shape
         self._seen: tuple[weakref.ref[torch.Tensor], int] | None = None
 
     @classmethod
     def of_layer(cls, rows: SiteSet, ndim: int) -> "Sites":
-        """A layer's output sites, which are distinct."""
-        return _registered(cls(rows, rows.spatial_shape[-ndim:]))
+        """A layer's output sites. `indice_dict` is the way back, so they keep no ancestors."""
+        return _registered(cls(rows.variant(rows.extent, None), rows.spatial_shape[-ndim:]))
 
     @classmethod
     def of_indices(cls, indices: torch.Tensor, shape: Shape, batch_size: int) -> "Sites":
@@ -63,28 +52,16 @@ class Sites:
         extent = checked_triple("spatial_shape", as_3d(shape, 1), 0, 2**31)
         sites = cls(SiteSet(ops, coords, batch_size, extent), shape)
         sites.rows.bounds()
-        try:
-            sites.rows.index  # noqa: B018
-        except ValueError:  # Duplicates; anything else is raised again by the merge.
-            sites._merge_duplicates(indices)
         return _registered(sites)
 
-    def gather(self, features: torch.Tensor) -> SparseTensor:
-        """The native tensor of these rows' features. The first duplicate stands for its site."""
+    def tensor(self, features: torch.Tensor) -> SparseTensor:
+        """The native tensor of these rows' features."""
         if len(features) != len(self.rows):
             raise ValueError(
                 f"features has {len(features)} rows but indices has {len(self.rows)}. "
                 "After replace_feature changes the row count, assign indices too."
             )
-        if self._first_rows is not None:
-            features = features.index_select(0, self._first_rows.to(features.device))
-        return SparseTensor._from_sites(features, self.distinct)
-
-    def spread(self, features: torch.Tensor) -> torch.Tensor:
-        """Features of the distinct sites, with one row for each row of the indices."""
-        if self._site_of_row is None:
-            return features
-        return features.index_select(0, self._site_of_row.to(features.device))
+        return SparseTensor._from_sites(features, self.rows)
 
     def new_indices(self, like: torch.Tensor) -> torch.Tensor:
         """An `indices` tensor that its user may edit."""
@@ -119,15 +96,6 @@ class Sites:
     def _visible_coords(self) -> Any:
         ndim, coords = len(self.shape), self.rows.coords
         return coords if ndim == 3 else coords[:, _columns(ndim)]
-
-    def _merge_duplicates(self, like: torch.Tensor) -> None:
-        rows = self.rows
-        merge = Merge(rows.ops, rows.coords, rows.batch_size)
-        self.distinct = merge.sites.variant(rows.extent, None)
-        first_rows = merge.rows.sources[merge.rows.starts[:-1]]
-        self._first_rows = TORCH.from_plan(rows.ops.astype(first_rows, "int64"), like)
-        self._site_of_row = TORCH.from_plan(merge.site_of_row, like)
-        _warn_of_duplicates()
 
 
 def restore_sites(indices: torch.Tensor, shape: Shape, batch_size: int) -> Sites:
@@ -169,12 +137,3 @@ def _columns(ndim: int) -> list[int]:
 
 def _version(indices: torch.Tensor) -> int | None:
     return None if indices.is_inference() else TORCH.version(indices)
-
-
-@functools.cache
-def _warn_of_duplicates() -> None:
-    warnings.warn(
-        "indices has duplicate coordinates. The first row at a site stands for it, and its "
-        "duplicates take that row's output. This is reported once.",
-        stacklevel=2,
-    )

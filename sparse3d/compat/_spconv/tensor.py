@@ -13,6 +13,7 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._tensors import SparseTensor
+from .duplicates import to_dense
 from .sites import Sites, candidates, find
 
 
@@ -115,7 +116,7 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """The contiguous (B, C, *spatial_shape) array, or (B, *spatial_shape, C)."""
         sites, native = self._native()
-        grid = native.to_dense()
+        grid = to_dense(native)
         grid = grid.reshape(*grid.shape[:2], *sites.shape)
         return (grid if channels_first else grid.movedim(1, -1)).contiguous()
 
@@ -141,7 +142,7 @@ class SparseConvTensor:
         """The sites as the indices are now, and the native tensor on them."""
         sites = find(self.indices, *self._checked_grid(), self._likely)
         self._likely = [sites]
-        return sites, sites.gather(self._features)
+        return sites, sites.tensor(self._features)
 
     def _moved(self, features: torch.Tensor, sites: Sites) -> "SparseConvTensor":
         """A layer's output, on other sites."""
