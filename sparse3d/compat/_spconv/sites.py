@@ -103,23 +103,25 @@ def restore_sites(indices: torch.Tensor, shape: Shape, batch_size: int) -> Sites
     return Sites.of_indices(indices, shape, batch_size)
 
 
-@untraced
 def candidates(row_count: int) -> list[Sites]:
     """The sets in use that indices with this many rows might equal."""
     live = (reference() for reference in _live.copy().values())
     return [sites for sites in live if sites is not None and len(sites.rows) == row_count]
 
 
-def find(indices: torch.Tensor, shape: Shape, batch_size: int, likely: list[Sites]) -> Sites:
+@untraced
+def in_use(indices: torch.Tensor, shape: Shape, batch_size: int) -> Sites | None:
+    """The set in use that these indices equal, if any."""
+    # The latest first, since comparing with any other can make a GPU wait.
+    choices = candidates(len(indices))[::-1]
+    return next((each for each in choices if each.describes(indices, shape, batch_size)), None)
+
+
+def find(indices: torch.Tensor, shape: Shape, batch_size: int, likely: Sites | None) -> Sites:
     """The set of these indices as they are now: one in use if there is one, else a new one."""
-
-    def first_match(choices: list[Sites]) -> Sites | None:
-        return next((each for each in choices if each.describes(indices, shape, batch_size)), None)
-
+    grid = indices, shape, batch_size
     sites = (
-        first_match(likely)
-        or first_match([each for each in candidates(len(indices)) if each not in likely])
-        or Sites.of_indices(indices, shape, batch_size)
+        likely if likely and likely.describes(*grid) else in_use(*grid) or Sites.of_indices(*grid)
     )
     sites.note(indices)
     return sites

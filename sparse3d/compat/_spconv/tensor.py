@@ -14,7 +14,7 @@ from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._tensors import SparseTensor
 from .duplicates import to_dense
-from .sites import Sites, candidates, find
+from .sites import Sites, find, in_use
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,8 @@ class SparseConvTensor:
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.benchmark, self.force_algo = benchmark, force_algo
         self.benchmark_record: dict[str, Any] = {}
-        self._checked_grid()
         # Held from now, since the tensor that this one is rebuilt from may soon be gone.
-        self._likely = candidates(len(indices))
+        self._likely = in_use(indices, *self._checked_grid())
 
     @property
     def features(self) -> torch.Tensor:
@@ -136,19 +135,19 @@ class SparseConvTensor:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_likely": []}
+        return vars(self) | {"_likely": None}
 
     def _native(self) -> tuple[Sites, SparseTensor]:
         """The sites as the indices are now, and the native tensor on them."""
         sites = find(self.indices, *self._checked_grid(), self._likely)
-        self._likely = [sites]
+        self._likely = sites
         return sites, sites.tensor(self._features)
 
     def _moved(self, features: torch.Tensor, sites: Sites) -> "SparseConvTensor":
         """A layer's output, on other sites."""
         twin = self.replace_feature(features)
         twin.indices, twin.spatial_shape = sites.new_indices(features), list(sites.shape)
-        twin._likely = [sites]
+        twin._likely = sites
         return twin
 
     def _checked_grid(self) -> tuple[tuple[int, ...], int]:
