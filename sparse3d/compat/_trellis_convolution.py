@@ -30,8 +30,12 @@ _WEIGHT_KEYS = {"flex_gemm": "weight", "spconv": "conv.weight", "torchsparse": "
 class _SpconvWeights(SparseConvolution):
     """spconv's layer, on native tensors."""
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any) -> Any:  # type: ignore[override]
         SparseTensor._check_instance("x", x)
+        out = self._unfused(x)
+        return out._with_feats(self.fused(out.feats))
+
+    def _unfused(self, x: SparseTensor) -> SparseTensor:
         if self.conv1x1:
             return x.replace(self.pointwise(x.feats))
         if self.subm and torch.compiler.is_compiling():  # One graph, which refuses duplicates.

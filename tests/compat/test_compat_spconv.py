@@ -277,4 +277,4 @@ def test_install_serves_the_names_that_detectors_set_up_with(absent):
         print(type(layer).__module__, cells.numpy().tolist())
     """
     output = run_python(script, absent=absent)
-    assert output == "sparse3d.compat._spconv.convolution [[3, 2, 1]]"
+    assert output == "sparse3d.compat.spconv [[3, 2, 1]]"

@@ -145,6 +145,15 @@ def require_spconv():
         pytest.skip("spconv is not installed")
 
 
+def recorded_by(module):
+    """What the `record` of a support module saves, in a process that imports real spconv."""
+    require_spconv()
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "results.pt"))
+        run_python(f"from support import {module}; {module}.record({path!r})")
+        return torch.load(path)
+
+
 @functools.cache
 def real_results():
     require_spconv()

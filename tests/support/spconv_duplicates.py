@@ -1,14 +1,11 @@
 """The cases of `spconv_cases` on rows that repeat sites, with their gradients."""
 
 import functools
-import tempfile
-from pathlib import Path
 
 import torch
 
 from benchmarks.spconv_networks import sorted_rows
-from support.processes import run_python
-from support.spconv_cases import CASES, case_input, require_spconv
+from support.spconv_cases import CASES, case_input, recorded_by
 
 NAMES = [name for name in CASES if not name.startswith("random") or int(name[7:]) < 30]
 
@@ -60,8 +57,4 @@ def record(path):
 
 @functools.cache
 def real_results():
-    require_spconv()
-    with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "results.pt"))
-        run_python(f"from support import spconv_duplicates; spconv_duplicates.record({path!r})")
-        return torch.load(path)
+    return recorded_by("spconv_duplicates")

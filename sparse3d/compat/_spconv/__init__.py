@@ -6,6 +6,7 @@ from sparse3d_shared._core.naming import publish
 
 from .._importer import Modules, named, under, union
 from . import containers, convolution, pooling, tensor, voxels
+from .activation import Activation
 from .sites import restore_sites
 from .windowed import ConvAlgo
 
@@ -21,6 +22,8 @@ _LAYERS = {
         containers.SparseReLU,
         containers.SparseIdentity,
         containers.is_spconv_module,
+        containers.assign_name_for_sparse_modules,
+        convolution.is_sparse_conv,
     ),
     "pool": pooling.POOLS | named(pooling.SparseGlobalMaxPool, pooling.SparseGlobalAvgPool),
     "tables": named(containers.AddTable, containers.ConcatTable, containers.JoinTable),
@@ -28,7 +31,12 @@ _LAYERS = {
 _TOP_LEVEL = union(_LAYERS.values()) | named(containers.ToDense, containers.RemoveGrid)
 
 PICKLED = {name: value for name, value in _TOP_LEVEL.items() if isinstance(value, type)} | named(
-    tensor.IndiceData, restore_sites, voxels.PointToVoxel, voxels.Point2VoxelCPU3d, voxels.Tensor
+    Activation,
+    tensor.IndiceData,
+    restore_sites,
+    voxels.PointToVoxel,
+    voxels.Point2VoxelCPU3d,
+    voxels.Tensor,
 )
 publish("sparse3d.compat.spconv", PICKLED)
 
@@ -47,4 +55,5 @@ def modules() -> Modules:
     }
     if sys.modules.get("cumm") is not None:  # The generator takes the real one's tensors too.
         return provided
-    return provided | {"cumm": {}, "cumm.tensorview": named(voxels.Tensor, voxels.from_numpy)}
+    tensorview = {"": named(voxels.Tensor, voxels.from_numpy), "gemm": named(Activation)}
+    return provided | {"cumm": {}} | under("cumm.tensorview", tensorview)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..._layer import Layer
-from .tensor import SparseConvTensor
+from .tensor import SparseConvTensor, check_tensor
 
 
 class SparseModule(Layer):
@@ -24,10 +24,16 @@ class SparseSequential(nn.Sequential, SparseModule):
     def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
         super().__init__(*args)
         for name, module in kwargs.items():
-            self.add(module, name)
+            self._add_new(module, name)
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
-        name = str(len(self)) if name is None else name
+        """Append a module, or replace the one with this name."""
+        if name is None:
+            self._add_new(module, str(len(self)))
+        else:
+            self.add_module(name, module)
+
+    def _add_new(self, module: nn.Module, name: str) -> None:
         if name in self._modules:
             raise ValueError(f"The sequence already has a module named {name!r}. Choose another.")
         self.add_module(name, module)
@@ -94,6 +100,7 @@ class JoinTable(SparseModule):
     """Joins the channels of tensors with the same rows."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        _check_table("JoinTable", input)
         return input[0].replace_feature(torch.cat([x.features for x in input], 1))
 
 
@@ -101,7 +108,25 @@ class AddTable(SparseModule):
     """Adds tensors with the same rows."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        _check_table("AddTable", input)
         return sum(input[1:], input[0])
+
+
+def _check_table(name: str, tensors: Sequence[SparseConvTensor]) -> None:
+    for x in tensors:
+        check_tensor(x)
+    sizes = [
+        (len(x.indices), x.features.shape[1], list(x.spatial_shape), x.batch_size) for x in tensors
+    ]
+    if len(sizes) < 2 or any(each != sizes[0] for each in sizes):
+        raise ValueError(
+            f"{name} needs two or more tensors of equal (rows, channels, spatial_shape, "
+            f"batch_size), got {sizes}. Give it branches that keep the indices."
+        )
+
+
+def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    """Has no effect: the names are for spconv's timers."""
 
 
 def is_spconv_module(module: nn.Module) -> bool:

@@ -1,39 +1,53 @@
 """spconv's convolutions, with its weight layout and its `indice_key` rules."""
 
 import math
+import os
+import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from sparse3d_shared._core.checks import Triple, checked_int
-from sparse3d_shared._geometry.kernel_geometry import UNIT, KernelGeometry
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.site_rules import Covering, Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._layers.convolution import initial_bound
-from sparse3d_shared._ops.convolution import describe
+from sparse3d_shared._ops.convolution import Kind, describe
 
 from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._convolution import convolve
 from ..._tensors import SparseTensor
+from .activation import Activation, activated, checked_activation
 from .duplicates import distinct, duplicates_of, spread, summed
+from .sites import Sites, as_3d
 from .tensor import IndiceData, SparseConvTensor, check_tensor
-from .windowed import LINK, ConvAlgo, Windowed, family, size_list
+from .windowed import LINK, VOXEL_COUNT, ConvAlgo, Windowed, family, size_list
+
+_LAST_ARGUMENTS = ("record_voxel_count", "large_kernel_fast_algo", "name")
 
 
 @dataclass(frozen=True)
 class _UndilatedSpreading(Spreading):
     """spconv leaves dilation out of a transposed layer's output shape."""
 
+    output_padding: tuple[int, ...]
+
     def extent(self, parent_extent: Triple) -> Triple:
-        return Spreading(replace(self.geometry, dilation=UNIT)).extent(parent_extent)
+        axes = zip(parent_extent, self.geometry.axes(), self.output_padding, strict=True)
+        x, y, z = (max(0, (n - 1) * s - 2 * p + k + more) for n, (k, s, p, _), more in axes)
+        return x, y, z
 
 
 class SparseConvolution(Windowed):
     """The base of every convolution. `weight` is (C_out, *kernel, C_in) in all of them."""
+
+    # For released pickles, which lack them.
+    act_type: Any = Activation.None_
+    act_alpha = act_beta = 0.0
 
     def __init__(
         self,
@@ -54,7 +68,9 @@ class SparseConvolution(Windowed):
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
         record_voxel_count: bool = False,
-        *,
+        act_type: Any = Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
         device: Any = None,
@@ -62,15 +78,19 @@ class SparseConvolution(Windowed):
     ) -> None:
         super().__init__(name)
         counts = record_voxel_count and not (subm or inverse)
-        self._configure(ndim, (kernel_size, stride, padding, dilation), indice_key, algo, counts)
+        self.subm, self.transposed, self.inverse = subm, transposed, inverse
+        sizes = kernel_size, stride, padding, dilation
+        self._configure(ndim, sizes, indice_key, algo, counts, device)
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
         self.groups, self.fp32_accum = checked_int("groups", groups, 1, 1), fp32_accum
-        self.subm, self.transposed, self.inverse = subm, transposed, inverse
         self.output_padding = size_list("output_padding", output_padding, ndim)
         self.conv1x1 = self._window.taps == 1 and (subm or math.prod(self.stride) == 1)
-        if any(self.output_padding):
-            raise NotImplementedError("output_padding is not supported. Leave it at 0.")
+        if checked_activation(act_type) is not Activation.None_:
+            if self.conv1x1:
+                raise ValueError(f"A 1x1 layer cannot fuse {act_type}. Apply it afterwards.")
+            self.act_type = act_type
+        self.act_alpha, self.act_beta = act_alpha, act_beta
         if self.conv1x1 and not subm and any(self.padding):
             raise ValueError(f"With kernel_size 1 and stride 1, padding must be 0; got {padding}.")
         if subm and not all(size % 2 for size in self.kernel_size):
@@ -92,11 +112,47 @@ class SparseConvolution(Windowed):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
 
-    @untraced
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        check_tensor(input, self.ndim)
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if (count := self.get_max_num_voxels()) is not None:
+            state_dict.setdefault(prefix + VOXEL_COUNT, count.new_zeros(1, device="cpu"))
+        if (layout := os.environ.get("SPCONV_SAVED_WEIGHT_LAYOUT", "")) not in ("", "KRSC"):
+            args[-1].append(  # PyTorch raises these messages even when it is not strict.
+                f"SPCONV_SAVED_WEIGHT_LAYOUT={layout} is not supported. Unset it, and permute "
+                f"{prefix}weight to (C_out, *kernel, C_in)."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def forward(
+        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+    ) -> SparseConvTensor:
+        check_tensor(input, None if self.conv1x1 and self.subm else self.ndim)
         if self.conv1x1:
-            return input.replace_feature(self.pointwise(input.features))
+            if add_input is not None:
+                warnings.warn("As in spconv, a 1x1 layer ignores add_input.", stacklevel=2)
+            return input.replace_feature(self.fused(self.pointwise(input.features)))
+        out = self._over_windows(input)
+        out._features = self.fused(out.features)
+        if add_input is not None:  # spconv activates on both sides of the sum.
+            out._features = self.fused(out.features + add_input.features)
+        return out
+
+    def fused(self, features: torch.Tensor) -> torch.Tensor:
+        """The features after `act_type`."""
+        if self.act_type is Activation.None_:
+            return features
+        activation = checked_activation(self.act_type)
+        if activation is not Activation.None_ and self.training:
+            raise ValueError(f"act_type {self.act_type} is for inference. Call eval() first.")
+        if activation is not Activation.None_ and self.conv1x1:
+            warnings.warn("As in spconv, a 1x1 layer ignores act_type.", stacklevel=2)
+            return features
+        return activated(features, activation, self.act_alpha)
+
+    @untraced
+    def _over_windows(self, input: SparseConvTensor) -> SparseConvTensor:
         (sites, x), geometry = input._native(), self._window
         weight = self.weight.reshape(self.out_channels, *geometry.kernel, self.in_channels)
         if self.subm:
@@ -104,10 +160,10 @@ class SparseConvolution(Windowed):
             return self._recorded(out, IndiceData("submanifold", geometry, sites, sites))
         x = summed(x)
         if self.inverse:
-            return self._undo(input, x, weight.swapaxes(0, 4))
+            return self._undo(input, sites, x, weight)
         if self.transposed:
-            targets = x._sites.child(_UndilatedSpreading(geometry))
-            result = self._spread_onto(targets, x, weight.swapaxes(0, 4), geometry)
+            targets = x._sites.child(_UndilatedSpreading(geometry, as_3d(self.output_padding, 0)))
+            result = self._onto(targets, x, weight, geometry, "transposed")
             return self._on_new_sites(input, sites, result, "transposed")
         conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
         result = convolve(x, weight, self.bias, conv, LINK)
@@ -129,14 +185,14 @@ class SparseConvolution(Windowed):
         return nn.functional.linear(features, matrix.T, self.bias)
 
     def _undo(
-        self, input: SparseConvTensor, x: SparseTensor, weight: torch.Tensor
+        self, input: SparseConvTensor, sites: Sites, x: SparseTensor, weight: torch.Tensor
     ) -> SparseConvTensor:
         record = input.find_indice_pair(self.indice_key)
-        if record is None or record.kind != "strided":
-            keys = [key for key, each in input.indice_dict.items() if each.kind == "strided"]
+        if record is None or record.kind == "submanifold":
+            keys = [key for key, each in input.indice_dict.items() if each.kind != "submanifold"]
             raise ValueError(
-                "An inverse layer needs the indice_key of an earlier regular convolution or pool, "
-                f"one of {keys}; got {self.indice_key!r}."
+                "An inverse layer needs the indice_key of an earlier regular convolution, "
+                f"transposed one or pool, one of {keys}; got {self.indice_key!r}."
             )
         geometry, fine = record.window, distinct(record.inputs.rows)
         if geometry.kernel != self._window.kernel:
@@ -144,19 +200,29 @@ class SparseConvolution(Windowed):
                 f"kernel_size must be that of the layer {self.indice_key!r}, "
                 f"{geometry.kernel[-self.ndim :]}; got {self.kernel_size}."
             )
-        coarse = fine.child(Covering(geometry), LINK)
-        if x._sites.same_sites(coarse):
+        self._check_fit(record.outputs, sites)
+        if record.kind == "transposed":
+            result = self._onto(fine, x, weight, geometry, "forward")
+        elif x._sites.same_sites(coarse := fine.child(Covering(geometry), LINK)):
             conv = describe(TORCH, "inverse", geometry.stride, geometry.dilation)
-            result = convolve(x._on(x.feats, coarse), weight, self.bias, conv, LINK)
+            result = convolve(x._on(x.feats, coarse), weight.swapaxes(0, 4), self.bias, conv, LINK)
         else:  # The indices have changed since, so the recorded map would be stale.
-            result = self._spread_onto(fine, x, weight, geometry)
-        return input._moved(spread(result.feats, record.inputs.rows), record.inputs)
+            result = self._onto(fine, x, weight, geometry, "transposed")
+        out = input._moved(spread(result.feats, record.inputs.rows), record.inputs)
+        out.indice_dict = dict(out.indice_dict)
+        return out
 
-    def _spread_onto(
-        self, targets: SiteSet, x: SparseTensor, weight: torch.Tensor, geometry: KernelGeometry
+    def _onto(
+        self,
+        targets: SiteSet,
+        x: SparseTensor,
+        weight: torch.Tensor,
+        geometry: KernelGeometry,
+        kind: Kind,
     ) -> SparseTensor:
         onto = SparseTensor._from_sites(x.feats.new_empty(len(targets), 0), targets)
-        conv = describe(TORCH, "transposed", geometry.stride, geometry.dilation, geometry.padding)
+        conv = describe(TORCH, kind, geometry.stride, geometry.dilation, geometry.padding)
+        weight = weight if kind == "forward" else weight.swapaxes(0, 4)
         return convolve(x, weight, self.bias, conv, onto=onto)
 
 
@@ -179,10 +245,12 @@ class _Fixed(SparseConvolution):
         indice_key: Hashable = None,
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
+        *rest: Any,
         **options: Any,
     ) -> None:
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation
-        options |= self._kind
+        names = _LAST_ARGUMENTS[1:] if self._kind.get("subm") else _LAST_ARGUMENTS
+        options = dict(**_by_name(names, rest), **options) | self._kind
         options |= {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum}
         super().__init__(self.ndim, *sizes, groups, bias, **options)
 
@@ -199,11 +267,23 @@ class _Inverse(SparseConvolution):
         bias: bool = True,
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
+        *rest: Any,
         **options: Any,
     ) -> None:
+        options = dict(**_by_name(_LAST_ARGUMENTS[1:], rest), **options)
         options |= {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum}
         sizes = in_channels, out_channels, kernel_size
         super().__init__(self.ndim, *sizes, bias=bias, inverse=True, **options)
+
+
+def _by_name(names: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+    if len(values) > len(names):
+        raise TypeError(f"After fp32_accum come only {names}, got {values}.")
+    return dict(zip(names, values, strict=False))
+
+
+def is_sparse_conv(module: nn.Module) -> bool:
+    return isinstance(module, SparseConvolution)
 
 
 CONVOLUTIONS = (

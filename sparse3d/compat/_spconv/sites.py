@@ -35,14 +35,14 @@ def as_3d(sizes: Any, filler: int) -> tuple[int, ...]:
 class Sites:
     """The (batch, x, y, z) rows of an `indices` tensor at one moment. They may repeat a site."""
 
-    def __init__(self, rows: SiteSet, shape: Shape) -> None:
-        self.rows, self.shape = rows, shape
+    def __init__(self, rows: SiteSet, shape: Shape, from_layer: bool = False) -> None:
+        self.rows, self.shape, self.from_layer = rows, shape, from_layer
         self._seen: tuple[weakref.ref[torch.Tensor], int] | None = None
 
     @classmethod
     def of_layer(cls, rows: SiteSet, ndim: int) -> "Sites":
         """A layer's output sites. `indice_dict` is the way back, so they keep no ancestors."""
-        return _registered(cls(rows.variant(rows.extent, None), rows.spatial_shape[-ndim:]))
+        return _registered(cls(rows.variant(rows.extent, None), rows.spatial_shape[-ndim:], True))
 
     @classmethod
     def of_indices(cls, indices: torch.Tensor, shape: Shape, batch_size: int) -> "Sites":

@@ -30,10 +30,10 @@ class IndiceData:
         return vars(self) | {"window": astuple(self.window)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, window=stored_geometry(state["window"]))
+        vars(self).update(state, window=_stored_geometry(state["window"]))
 
 
-def stored_geometry(stored: Any) -> KernelGeometry:
+def _stored_geometry(stored: Any) -> KernelGeometry:
     """A geometry from the tuples that pickles hold. Release 0.1.0 stored the object itself."""
     return KernelGeometry(*stored) if isinstance(stored, tuple) else stored
 
@@ -94,13 +94,16 @@ class SparseConvTensor:
 
     def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
         """Other features around the same indices. If the row count changes, assign those next."""
+        TORCH.check_array("feature", feature)
+        if feature.ndim != 2:
+            raise ValueError(f"features must have shape (N, C), got {tuple(feature.shape)}.")
         twin = self.shadow_copy()
         twin._features = feature
         return twin
 
     def shadow_copy(self) -> "SparseConvTensor":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), spatial_shape=[int(size) for size in self.spatial_shape])
         return twin
 
     def select_by_index(self, valid_indices: torch.Tensor) -> "SparseConvTensor":
@@ -165,7 +168,7 @@ class SparseConvTensor:
                 f"With spatial_shape {shape}, features must be (N, C) and indices "
                 f"(N, {1 + len(shape)}); got {tuple(features.shape)} and {tuple(indices.shape)}."
             )
-        batch_size = checked_int("batch_size", self.batch_size, 0)
+        batch_size = checked_int("batch_size", self.batch_size)
         check_batch_size(batch_size)
         return shape, batch_size
 
@@ -178,4 +181,7 @@ def check_tensor(x: Any, ndim: int | None = None) -> None:
 
 
 def _features_of(operand: Any) -> Any:
-    return operand.features if isinstance(operand, SparseConvTensor) else operand
+    if isinstance(operand, SparseConvTensor):
+        return operand.features
+    TORCH.check_array("The other operand", operand)
+    return operand

@@ -11,6 +11,7 @@ from sparse3d_shared._core.checks import MAX_KEYS, checked_int
 
 from ..._arrays.bridge import from_numpy as share_with_torch
 from ..._arrays.framework import TORCH
+from ..._compile.tracing import untraced
 
 
 class PointToVoxel:
@@ -60,6 +61,7 @@ class PointToVoxel:
     ) -> tuple[torch.Tensor, ...]:
         return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
 
+    @untraced
     def generate_voxel_with_id(
         self, pc: torch.Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[torch.Tensor, ...]:
@@ -69,8 +71,9 @@ class PointToVoxel:
             raise ValueError(
                 f"pc must have shape (N, {self.num_point_features}), got {tuple(pc.shape)}."
             )
-        points = (pc if pc.is_cuda else pc.cpu()).detach().float()
-        rows, cells = self._cells(points)
+        TORCH.check_floating("A voxel generator", pc)
+        exact = TORCH.widened((pc if pc.is_cuda else pc.cpu()).detach())
+        (rows, cells), points = self._cells(exact), exact.float()
         keys = cells[:, 0]
         for axis in range(1, self.ndim):
             keys = keys * self.grid_size[axis] + cells[:, axis]
@@ -109,7 +112,10 @@ def gather_features_by_pc_voxel_id(
 ) -> torch.Tensor:
     """Each point's voxel's features, or `invalid_value` where it has none."""
     filler = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
-    return torch.cat([seg_res_features, filler])[pc_voxel_id.to(filler.device)]
+    count, ids = len(seg_res_features), pc_voxel_id.to(filler.device)
+    # Through a range, which refuses the filler's own row.
+    rows = torch.arange(count, device=ids.device)[ids[ids != -1]]
+    return torch.cat([seg_res_features, filler])[ids.long().masked_scatter(ids != -1, rows)]
 
 
 class Tensor:

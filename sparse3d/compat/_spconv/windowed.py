@@ -1,8 +1,8 @@
 """What spconv's convolution and pooling layers share."""
 
 import enum
+import functools
 from collections.abc import Hashable
-from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._tensors import SparseTensor
 from .containers import SparseModule
-from .sites import Sites, as_3d
-from .tensor import IndiceData, SparseConvTensor, stored_geometry
+from .sites import Shape, Sites, as_3d
+from .tensor import IndiceData, SparseConvTensor
 
 # Names every native link, so that an inverse layer follows it at stride 1 too.
 LINK = "spconv"
-_VOXEL_COUNT = "max_num_voxels_during_training"
+VOXEL_COUNT = "max_num_voxels_during_training"
 
 
 class ConvAlgo(enum.Enum):
@@ -34,7 +34,13 @@ class Windowed(SparseModule):
     subm = False
 
     def _configure(
-        self, ndim: int, sizes: tuple[Any, ...], indice_key: Hashable, algo: Any, counts: bool
+        self,
+        ndim: int,
+        sizes: tuple[Any, ...],
+        indice_key: Hashable,
+        algo: Any,
+        counts: bool,
+        device: Any = None,
     ) -> None:
         self.ndim = checked_int("ndim", ndim, 1, 3)
         self.kernel_size, self.stride, self.padding, self.dilation = (
@@ -45,21 +51,22 @@ class Windowed(SparseModule):
         )
         self.indice_key, self.algo = indice_key, algo or ConvAlgo.Native
         self.record_voxel_count = counts
-        # Released pickles hold this name.
-        self._window = KernelGeometry.strided(
-            as_3d(self.kernel_size, 1),
-            as_3d(self.stride, 1),
-            as_3d(self.padding, 0),
-            as_3d(self.dilation, 1),
-        )
+        self._window  # noqa: B018
         if counts:
-            self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
+            self.register_buffer(VOXEL_COUNT, torch.zeros(1, dtype=torch.int32, device=device))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_window": astuple(self._window)}
+    @property
+    def _window(self) -> KernelGeometry:
+        """From the sizes as they are now, since users may assign them."""
+        stride, padding = ((1,), (0,)) if self.subm else (self.stride, self.padding)
+        return _geometry(*map(tuple, (self.kernel_size, stride, padding, self.dilation)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_window": stored_geometry(state["_window"])})
+        # Release 0.1.0 stored the geometry too.
+        super().__setstate__({key: value for key, value in state.items() if key != "_window"})
+
+    def get_max_num_voxels(self) -> torch.Tensor | None:
+        return self._buffers.get(VOXEL_COUNT)
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation", "indice_key"
@@ -69,17 +76,23 @@ class Windowed(SparseModule):
         self, x: SparseConvTensor, inputs: Sites, result: SparseTensor, kind: str
     ) -> SparseConvTensor:
         outputs = Sites.of_layer(result._sites, self.ndim)
-        if self.record_voxel_count:
-            self.get_buffer(_VOXEL_COUNT).clamp_(min=len(outputs.rows))
+        if 0 in outputs.shape:
+            raise ValueError(
+                f"spatial_shape {list(inputs.shape)} becomes {list(outputs.shape)} under "
+                f"{Windowed.extra_repr(self)}. Enlarge spatial_shape or the padding."
+            )
+        if self.record_voxel_count and (count := self.get_max_num_voxels()) is not None:
+            count.clamp_(min=len(outputs.rows))
         record = IndiceData(kind, self._window, inputs, outputs)
         return self._recorded(x._moved(result.feats, outputs), record)
 
     def _recorded(self, out: SparseConvTensor, record: IndiceData) -> SparseConvTensor:
+        out.indice_dict = dict(out.indice_dict)
         if self.indice_key is None:
             return out
         known = out.indice_dict.get(self.indice_key)
         if known is None:
-            out.indice_dict = out.indice_dict | {self.indice_key: record}
+            out.indice_dict[self.indice_key] = record
         elif not (known.kind == record.kind == "submanifold") or (
             (known.window.kernel, known.window.dilation)
             != (record.window.kernel, record.window.dilation)
@@ -89,12 +102,33 @@ class Windowed(SparseModule):
                 f"{known.window.kernel[-self.ndim :]}. Only submanifold layers of equal kernel "
                 "size and dilation may share a key; give this layer another."
             )
+        else:
+            # Rows that the user added or removed get a map of their own.
+            self._check_fit(known.inputs, record.inputs, counts_rows=record.inputs.from_layer)
         return out
+
+    def _check_fit(self, known: Sites, given: Sites, counts_rows: bool = True) -> None:
+        if known.shape != given.shape or (counts_rows and len(known.rows) != len(given.rows)):
+            raise ValueError(
+                f"indice_key {self.indice_key!r} is for {len(known.rows)} rows in spatial_shape "
+                f"{list(known.shape)}, but the input has {len(given.rows)} in {list(given.shape)}. "
+                "Give each level its own key, and undo layers in reverse order."
+            )
+
+
+@functools.lru_cache(1024)
+def _geometry(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> KernelGeometry:
+    return KernelGeometry.strided(
+        as_3d(kernel, 1), as_3d(stride, 1), as_3d(padding, 0), as_3d(dilation, 1)
+    )
 
 
 def size_list(name: str, size: Any, ndim: int) -> list[int]:
     size = size.tolist() if hasattr(size, "tolist") else size
-    sizes = list(size) if isinstance(size, (list, tuple)) else [size] * ndim
+    if isinstance(size, (list, tuple)):  # spconv truncates the floats in a sequence.
+        sizes = [int(each) if isinstance(each, float) else each for each in size]
+    else:
+        sizes = [size] * ndim
     if len(sizes) != ndim:
         raise ValueError(f"{name} must be one int or {ndim}, got {size!r}.")
     return [checked_int(name, each, 0) for each in sizes]

@@ -1,0 +1,93 @@
+"""The adapter accepts and refuses what spconv does, and follows its settings."""
+
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from benchmarks.networks import ADAPTER
+from sparse3d.compat._spconv import convolution, voxels
+from sparse3d.compat._spconv.activation import Activation
+from support.processes import run_python
+from support.spconv_cases import line, ones, values
+from support.spconv_programs import ACCEPTED, REFUSED, assigned, kit, real_results, result
+
+KIT = kit(SimpleNamespace(**vars(ADAPTER), conv=convolution), voxels, Activation)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_what_spconv_accepts_gives_its_result(name):
+    assert_close(result(ACCEPTED[name], KIT), real_results()[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REFUSED)
+def test_spconv_refuses_the_mistake(name):
+    assert name in real_results()
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_adapter_refuses_the_mistake(name):
+    # PyTorch's own errors come from loading a state dict and from indexing.
+    own = {"a voxel count that a pool lacks": RuntimeError, "a voxel id past the end": IndexError}
+    with pytest.raises(own.get(name, (TypeError, ValueError))):
+        REFUSED[name](KIT)
+
+
+def test_an_inverse_layer_undoes_a_transposed_one():
+    fine = ones("SparseConvTranspose3d", 2, 2, indice_key=0)(line([0, 1], [1, 2]))
+    assert values(ones("SparseInverseConv3d", 2, 0)(fine)) == [8, 16]
+
+
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        (Activation.ReLU, torch.relu),
+        (Activation.Sigmoid, torch.sigmoid),
+        (Activation.LeakyReLU, lambda x: torch.nn.functional.leaky_relu(x, 0.25)),
+    ],
+)
+@pytest.mark.parametrize("kind", ["SubMConv3d", "SparseConv3d", "SparseConvTranspose3d"])
+def test_a_fused_activation_follows_the_bias(kind, activation, function):
+    """Real spconv fuses only on a GPU."""
+    x, layer = line([0, 4], [-30, 30]), getattr(ADAPTER, kind)(1, 4, 3, padding=1).eval()
+    plain = layer(x)
+    layer = pickle.loads(pickle.dumps(assigned(layer, act_type=activation, act_alpha=0.25)))
+    assert_close(layer(x).features, function(plain.features))
+    assert_close(layer(x, plain).features, function(function(plain.features) + plain.features))
+
+
+def test_what_a_1x1_layer_ignores_is_reported():
+    x, layer = line([0], [-3]), ones("SubMConv3d", 1).eval()
+    with pytest.warns(UserWarning, match="ignores add_input"):
+        layer(x, x)
+    with pytest.warns(UserWarning, match="ignores act_type"):
+        assigned(layer, act_type=Activation.ReLU)(x)
+
+
+def test_another_saved_layout_is_refused(monkeypatch):
+    layer = ADAPTER.SubMConv3d(3, 3, 3)  # Every layout has this shape.
+    monkeypatch.setenv("SPCONV_SAVED_WEIGHT_LAYOUT", "RSCK")
+    with pytest.raises(RuntimeError, match="permute weight"):
+        layer.load_state_dict(layer.state_dict(), strict=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cumm", ["real", "provided"])
+def test_either_cumm_names_the_activation(cumm):
+    if cumm == "real":
+        real_results()
+    script = f"""
+        import sparse3d.compat
+        {"import cumm.tensorview" * (cumm == "real")}
+        sparse3d.compat.install("spconv")
+        from cumm import tensorview as tv
+        from support.spconv_cases import line, ones, values
+        layer = ones("SubMConv3d", 3).eval()
+        layer.act_type = tv.gemm.Activation.ReLU
+        print(values(layer(line([0], [-3]))))
+    """
+    assert run_python(script) == "[0.0]"
