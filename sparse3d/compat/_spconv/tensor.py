@@ -13,7 +13,8 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._tensors import SparseTensor
-from .sites import Sites, candidates, find
+from .duplicates import to_dense
+from .sites import Sites, find, in_use
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class IndiceData:
         return vars(self) | {"window": astuple(self.window)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, window=stored_geometry(state["window"]))
+        vars(self).update(state, window=_stored_geometry(state["window"]))
 
 
-def stored_geometry(stored: Any) -> KernelGeometry:
+def _stored_geometry(stored: Any) -> KernelGeometry:
     """A geometry from the tuples that pickles hold. Release 0.1.0 stored the object itself."""
     return KernelGeometry(*stored) if isinstance(stored, tuple) else stored
 
@@ -65,9 +66,8 @@ class SparseConvTensor:
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.benchmark, self.force_algo = benchmark, force_algo
         self.benchmark_record: dict[str, Any] = {}
-        self._checked_grid()
         # Held from now, since the tensor that this one is rebuilt from may soon be gone.
-        self._likely = candidates(len(indices))
+        self._likely = in_use(indices, *self._checked_grid())
 
     @property
     def features(self) -> torch.Tensor:
@@ -94,13 +94,16 @@ class SparseConvTensor:
 
     def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
         """Other features around the same indices. If the row count changes, assign those next."""
+        TORCH.check_array("feature", feature)
+        if feature.ndim != 2:
+            raise ValueError(f"features must have shape (N, C), got {tuple(feature.shape)}.")
         twin = self.shadow_copy()
         twin._features = feature
         return twin
 
     def shadow_copy(self) -> "SparseConvTensor":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), spatial_shape=[int(size) for size in self.spatial_shape])
         return twin
 
     def select_by_index(self, valid_indices: torch.Tensor) -> "SparseConvTensor":
@@ -115,7 +118,7 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """The contiguous (B, C, *spatial_shape) array, or (B, *spatial_shape, C)."""
         sites, native = self._native()
-        grid = native.to_dense()
+        grid = to_dense(native)
         grid = grid.reshape(*grid.shape[:2], *sites.shape)
         return (grid if channels_first else grid.movedim(1, -1)).contiguous()
 
@@ -135,19 +138,19 @@ class SparseConvTensor:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_likely": []}
+        return vars(self) | {"_likely": None}
 
     def _native(self) -> tuple[Sites, SparseTensor]:
         """The sites as the indices are now, and the native tensor on them."""
         sites = find(self.indices, *self._checked_grid(), self._likely)
-        self._likely = [sites]
-        return sites, sites.gather(self._features)
+        self._likely = sites
+        return sites, sites.tensor(self._features)
 
     def _moved(self, features: torch.Tensor, sites: Sites) -> "SparseConvTensor":
         """A layer's output, on other sites."""
         twin = self.replace_feature(features)
         twin.indices, twin.spatial_shape = sites.new_indices(features), list(sites.shape)
-        twin._likely = [sites]
+        twin._likely = sites
         return twin
 
     def _checked_grid(self) -> tuple[tuple[int, ...], int]:
@@ -165,7 +168,7 @@ class SparseConvTensor:
                 f"With spatial_shape {shape}, features must be (N, C) and indices "
                 f"(N, {1 + len(shape)}); got {tuple(features.shape)} and {tuple(indices.shape)}."
             )
-        batch_size = checked_int("batch_size", self.batch_size, 0)
+        batch_size = checked_int("batch_size", self.batch_size)
         check_batch_size(batch_size)
         return shape, batch_size
 
@@ -178,4 +181,7 @@ def check_tensor(x: Any, ndim: int | None = None) -> None:
 
 
 def _features_of(operand: Any) -> Any:
-    return operand.features if isinstance(operand, SparseConvTensor) else operand
+    if isinstance(operand, SparseConvTensor):
+        return operand.features
+    TORCH.check_array("The other operand", operand)
+    return operand
