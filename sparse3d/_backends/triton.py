@@ -73,7 +73,7 @@ class _Triton:
     def reduce_rows(
         self, op: str, rows: RowMap, feats: torch.Tensor, *sides: torch.Tensor
     ) -> torch.Tensor:
-        if not feats.shape[1] or not row_reduce.suits(rows):
+        if not feats.shape[1] or rows.exceeds(row_reduce.MOST_ENTRIES):
             return _reduce_rows_portable(op, rows, feats, *sides)
         return self._run(
             _checked_reduce_rows, _reduce_rows_portable, feats, op, rows, feats, *sides

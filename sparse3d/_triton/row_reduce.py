@@ -7,15 +7,9 @@ from sparse3d_shared._geometry.row_maps import RowMap
 
 from .launch import ceil_div, kernel, launch
 
-# A lane adds its target's entries one after another, which for longer lists is slow and inexact.
-_MOST_ENTRIES = 256
+# A lane reads its target's entries one after another, which for longer lists idles the card.
+MOST_ENTRIES = 256
 _BLOCK_ELEMENTS = 1024
-
-
-def suits(rows: RowMap) -> bool:
-    if rows.is_picking or len(rows.sources) <= _MOST_ENTRIES:
-        return True
-    return rows.cache.get_or_build("longest", lambda: int(rows.counts().max())) <= _MOST_ENTRIES
 
 
 def reduce_rows(op: str, rows: RowMap, feats: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:
