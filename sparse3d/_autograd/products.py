@@ -7,9 +7,12 @@ import torch
 
 from sparse3d_shared._backends.choice import Backend
 from sparse3d_shared._backends.derivatives import pull_back_product, pull_back_weight_gradient
+from sparse3d_shared._backends.map_product import multiply_over, prepare
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
-from .._private import is_transforming
+from .._arrays.bridge import stored
+from .._arrays.framework import TORCH
+from .._private import is_transforming, is_zero_tensor
 
 
 def gather_multiply(
@@ -21,7 +24,7 @@ def gather_multiply(
 ) -> torch.Tensor:
     """Convolve (N, C_in) features over a map with a (G, C_out / G, K, C_in / G) weight."""
     if feats.is_meta:
-        return feats.new_empty((neighbours.gathering()[0].target_count, weight.shape[:2].numel()))
+        return feats.new_empty((prepare(neighbours), weight.shape[:2].numel()))
     if needs_autograd(feats, weight, bias):
         return _GatherMultiply.apply(feats, weight, bias, neighbours, backend)
     return multiply_untracked(feats, weight, bias, neighbours, backend)
@@ -34,10 +37,12 @@ def multiply_untracked(
     neighbours: NeighbourMap,
     backend: Backend,
 ) -> torch.Tensor:
+    if is_zero_tensor(feats) or is_zero_tensor(weight):
+        feats, weight = stored(feats), stored(weight)
     if not is_autocasting(feats.device):
-        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+        return multiply_over(TORCH, backend, feats, weight, bias, neighbours)
     with own_precision(feats.device):
-        return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
+        return multiply_over(TORCH, backend, feats, weight, bias, neighbours)
 
 
 def needs_autograd(*operands: torch.Tensor | None) -> bool:
@@ -84,6 +89,8 @@ class _Products:
     def weight_gradient_untracked(
         self, targets: torch.Tensor, sources: torch.Tensor
     ) -> torch.Tensor:
+        if is_zero_tensor(targets) or is_zero_tensor(sources):
+            targets, sources = stored(targets), stored(sources)
         with own_precision(sources.device):
             return self.backend.weight_gradient(targets, sources, self.table, self.groups)
 
@@ -109,7 +116,11 @@ class _GatherMultiply(torch.autograd.Function):
         (feats, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         products, grad = (ctx.products.multiply, ctx.products.weight_gradient), grad.contiguous()
         grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
-        return *grads, grad.sum(0) if needed[2] else None, None, None
+        if not needed[2]:
+            return *grads, None, None, None
+        # Threads share out columns, but they would cut a lone one into pieces.
+        bias_grad = grad.sum(0) if grad.shape[1] > 1 else TORCH.reduce("sum", grad, (0,))
+        return *grads, bias_grad, None, None
 
 
 class _WeightGradient(torch.autograd.Function):

@@ -191,6 +191,7 @@ class SparseBase(VarLenBase[A]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state)
+        self._check_feats(state["feats"])
         self._feats = state["feats"]
         self._scale = load_scale(state["scale"])
         self._coordinates = Coordinates.on(
@@ -225,6 +226,10 @@ class SparseBase(VarLenBase[A]):
         result._coordinates = Coordinates.on(self._framework, sites)
         result._scale_factors = scale or self._scale
         return result
+
+    @untraced
+    def _captured(self: Self) -> Self:
+        return self._on(self._feats, self._sites)
 
     @untraced
     def _transferred(self: Self, feats: Array) -> Self:
