@@ -118,7 +118,8 @@ def transform(p):
     """A whole block, on features of its own."""
     x, mode = p.tensor(), p.choice(["full", "windowed", "double_windowed"])
     require(len(x.sites) ** 2 <= MAX_PAIRS)
-    (size, shift), frequencies, channels = _window(p), p.choice([None, *FREQUENCIES]), 12
+    (size, shift), frequencies = _window(p), p.choice([None, *FREQUENCIES])
+    channels = p.choice([8, 12, 32])
     options = {"use_checkpoint": p.chance(0.6), "qk_rms_norm": p.chance(0.5), "attn_mode": mode}
     options |= {"use_rope": True, "rope_freq": frequencies} if frequencies else {}
     groups, order = [x.sites.coords[:, 0]] * 2, [0, 1]
@@ -132,7 +133,8 @@ def transform(p):
     # No ties: a constant row or a zero head has a norm's huge slope.
     parameters = [p.parameter((len(x.sites), channels), "float64", ties=False)]
     parameters += [
-        p.parameter((n * channels, channels), "float64", 0.3, False) for n in (3, 1, 1, 1)
+        p.parameter((n * channels, channels), "float64", channels**-0.5, False)
+        for n in (3, 1, 1, 1)
     ]
 
     def call(fe, x, feats, *weights):

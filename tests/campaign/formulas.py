@@ -57,7 +57,7 @@ def convolution(table, rows, groups, scatters, inputs_first):
 
 
 def reduction(op, targets, sources, rows):
-    """The "sum", "mean" or "max" of the sources paired with each target."""
+    """The "sum", "mean" or "max" of the sources paired with each target. Ties share evenly."""
     targets, sources = torch.as_tensor(targets), torch.as_tensor(sources)
 
     def total(terms):

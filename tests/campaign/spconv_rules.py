@@ -52,6 +52,25 @@ def submanifold_pairs(sites, geometry):
     return targets[kept], sources[kept], taps[kept]
 
 
+def maximum(targets, sources, rows):
+    """Each of the rows that tie gets the whole gradient."""
+
+    def linear(feats):
+        feats = feats.detach()
+        greatest = feats.new_zeros(rows, feats.shape[1])
+        at = torch.tensor(targets)[:, None].expand(-1, feats.shape[1])
+        greatest.scatter_reduce_(0, at, feats[sources], "amax", include_self=False)
+        ties = feats[sources] == greatest[targets]
+
+        return greatest, lambda x: torch.zeros_like(greatest).scatter_add(0, at, x[sources] * ties)
+
+    def exact(feats):
+        greatest, total = linear(feats)
+        return greatest + total(feats - feats.detach())
+
+    return Formula(exact, lambda feats: linear(feats)[1])
+
+
 def convolution(targets, sources, taps, rows, is_pointwise):
     targets, sources, taps = (torch.tensor(each) for each in (targets, sources, taps))
 

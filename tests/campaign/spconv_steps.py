@@ -120,16 +120,15 @@ def inverse(p):
     require(geometry.taps > 1)
     options = {"kernel_size": list(geometry.kernel[-x.ndim :]), "indice_key": key}
     pairs = spconv_rules.pairs(x.sites, sites, geometry, not transposed)
-    step = _convolution(p, "SparseInverseConv", x, x.on(sites), pairs, options)
-    step.details += " of a transposed layer" * transposed
-    return step
+    return _convolution(p, "SparseInverseConv", x, x.on(sites), pairs, options)
 
 
 def pool(p):
     x, (op, name) = p.tensor(), p.choice([("max", "SparseMaxPool"), ("mean", "SparseAvgPool")])
     y, (targets, sources, _), options = _onto_new_sites(p, x, p.choice(p.geometries), False)
-    formula = formulas.reduction(op, targets, sources, len(y.sites))
-    formula = formula._replace(rounds_once=not x.has_duplicates)
+    formula = formulas.reduction("mean", targets, sources, len(y.sites))
+    if op == "max":
+        formula = spconv_rules.maximum(targets, sources, len(y.sites))
 
     def call(fe, tensor):
         return _layer(fe, x, name, **options)(tensor)
@@ -155,17 +154,17 @@ def global_pool(p):
 
 
 def table(p):
-    x = p.tensor()
-    y = p.tensor(
-        lambda y: (y.dtype, y.shape) == (x.dtype, x.shape), lambda y: y.sites.equals(x.sites)
-    )
-    adds = x.channels == y.channels and p.chance(0.7)
-    name = "AddTable" if adds else "JoinTable"
+    def outline(x):
+        return len(x.sites), x.channels, x.shape, x.sites.batch_size
+
+    x, name = p.tensor(), p.choice(["AddTable", "JoinTable"])
+    y = p.tensor(lambda y: y.dtype == x.dtype, lambda y: outline(y) == outline(x))
     step = Step("spconv table", name, lambda fe, *xs: getattr(fe.spconv, name)()(list(xs)), [x, y])
-    if len(x.sites) == len(y.sites):
-        step.result = x if adds else x.but(channels=x.channels + y.channels)
-        require(x.sites.equals(y.sites) and step.result.channels <= 64)
-        step.formula = Formula(lambda a, b: a + b) if adds else formulas.JOINED
+    if outline(x) == outline(y):  # spconv does not compare the indices.
+        require(x.channels <= 32)
+        step.result, step.formula = x, Formula(lambda a, b: a + b)
+        if name == "JoinTable":
+            step.result, step.formula = x.but(channels=2 * x.channels), formulas.JOINED
     return step
 
 
@@ -225,15 +224,21 @@ def duplicate(p):
 
 
 def through_dense(p):
-    x = p.tensor(lambda x: not x.has_duplicates and np.prod(x.shape) < 10**4)
+    """A cell holds the last of its rows, and gives each of them its gradient."""
+    x = p.tensor(lambda x: np.prod(x.shape) < 10**4)
+    last = x.sites.rows_of(x.sites.coords)
+    rows = np.unique(last)
+    y = x.on(Sites(x.sites.coords[rows], x.sites.batch_size, x.sites.extent), records=())
+    total = formulas.reduction("sum", rows.searchsorted(last), np.arange(len(last)), len(rows))
 
     def call(fe, tensor):
         dense = tensor.dense()
         assert list(dense.shape) == [x.sites.batch_size, x.channels, *x.shape]
-        assert dense.count_nonzero() == tensor.features.count_nonzero()
-        return tensor.replace_feature(dense.movedim(1, -1)[tuple(x.indices.T)])
+        assert dense.count_nonzero() == tensor.features[rows].count_nonzero()
+        return _tensor(fe, dense.movedim(1, -1)[tuple(y.indices.T)], y)
 
-    return Step("spconv dense", "", call, [x], x, SAME)
+    formula = Formula(lambda f: f.detach()[rows] + total.exact(f - f.detach()), total.bound)
+    return Step("spconv dense", "", call, [x], y, formula)
 
 
 LAYERS = {submanifold: 4, strided: 5, inverse: 4, pool: 2}

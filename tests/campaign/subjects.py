@@ -1,6 +1,7 @@
 """What a program runs on: a front end or the spconv adapter, through its public names alone."""
 
 import importlib
+import warnings
 
 import numpy as np
 from numpy.testing import assert_array_equal
@@ -69,6 +70,7 @@ class Adapter(_Subject):
 
     def __init__(self):
         super().__init__(Torch())
+        warnings.filterwarnings("ignore", "indices has duplicate coordinates")
         importlib.import_module("sparse3d.compat").install("spconv")
         self.spconv = importlib.import_module("spconv.pytorch")
 
