@@ -52,14 +52,14 @@ def attend_to_self(p):
 
 def attend_across(p):
     """Often from queries that have met other keys, since they keep their plan."""
-    queries = p.tensor(
-        mostly=lambda x: any(x.sites is sites for sites in p.attending) or not p.attending
-    )
-    x = p.tensor(mostly=lambda x: x.sites.batch_size == queries.sites.batch_size)
+    x = p.tensor()
+    queries = p.tensor(mostly=lambda y: y.sites.batch_size == x.sites.batch_size)
+    known = [y for y in p.live.values() if y.sites in p.attending and y.sites is not x.sites]
+    queries = known[-1] if known and p.chance(0.7) else queries
     lengths = np.bincount(x.sites.coords[:, 0], minlength=x.sites.batch_size)
     is_grouped = (np.diff(x.sites.coords[:, 0]) >= 0).all()
     is_dense = is_grouped and len(set(lengths.tolist())) == 1 and p.chance(0.5)
-    p.attending.append(queries.sites)
+    p.attending = [queries.sites]
 
     def attend(fe, q, k, v):
         kv = _packed(fe, k, v)

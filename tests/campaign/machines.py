@@ -23,7 +23,7 @@ from . import (
     starts,
     tensor_steps,
 )
-from .program import DTYPES, Program, Unsuitable
+from .program import COTANGENTS, DTYPES, Program, Unsuitable
 
 # From its tenth example on, Hypothesis mostly runs near copies of earlier ones.
 PROGRAMS_PER_ROUND = 9
@@ -36,20 +36,26 @@ dtypes = st.sampled_from(DTYPES[:2] + DTYPES)
 
 
 def _rule_of(name, weights):
-    """A rule that takes one of these steps. Each program uses a random subset of the rules."""
-    steps = {step.__name__: step for step in weights}
+    """A rule that takes one of these steps. Each program uses a random subset of the rules.
 
-    def take(self, step, seed, backend, autocast, penalty):
+    A tuple is a chain of steps, each on the result of the last, which would seldom meet by chance.
+    """
+    chains = [key if isinstance(key, tuple) else (key,) for key in weights]
+    chains = {", ".join(step.__name__ for step in chain): chain for chain in chains}
+
+    def take(self, steps, seed, backend, autocast, penalty):
         p = self.program
-        for attempt in range(ATTEMPTS):
-            p.begin_step(f"{step} {seed.hex()} {attempt}", autocast)
-            with contextlib.suppress(Unsuitable):
-                p.add(steps[step](p), backend, penalty)
-                break
+        for place, step in enumerate(chains[steps]):
+            for attempt in range(ATTEMPTS):
+                p.begin_step(f"{step.__name__} {seed.hex()} {place} {attempt}", autocast, place > 0)
+                with contextlib.suppress(Unsuitable):
+                    p.add(step(p), backend, penalty)
+                    break
 
     take.__name__ = name
+    names = [key for key, n in zip(chains, weights.values(), strict=True) for _ in range(n)]
     return rule(
-        step=st.sampled_from([step.__name__ for step, n in weights.items() for _ in range(n)]),
+        steps=st.sampled_from(names),
         seed=seeds,
         backend=st.sampled_from(["cpu", "portable"]),
         autocast=st.sampled_from([None] * 10 + ["bfloat16", "float16"]),
@@ -62,7 +68,7 @@ def _start(rows):
         seed=seeds,
         rows=st.sampled_from(rows),
         dtype=dtypes,
-        drift=st.sampled_from([0, 1]),
+        cotangents=st.sampled_from(list(COTANGENTS)),
         edits=st.booleans(),
     )
 
@@ -72,8 +78,8 @@ class _Machine(RuleBasedStateMachine):
         super().__init__()
         self.check, self.program = check, None
 
-    def begin(self, start, seed, rows, dtype, drift, edits):
-        self.program = Program(seed.hex(), drift, edits)
+    def begin(self, start, seed, rows, dtype, cotangents, edits):
+        self.program = Program(seed.hex(), cotangents, edits)
         start(self.program, rows, dtype)
 
     def teardown(self):
@@ -84,7 +90,7 @@ class _Machine(RuleBasedStateMachine):
 class FewSites(_Machine):
     """Long programs of every native operation."""
 
-    lengths = (12, 18, 24)
+    lengths = (10, 14, 20)
 
     @_start([0, 1, 2, 5, 12, 12, 30, 30, 30, 60, 60, 120])
     def start(self, **arguments):
@@ -94,7 +100,10 @@ class FewSites(_Machine):
     layer = _rule_of("layer", layer_steps.STEPS)
     rows = _rule_of("rows", set_steps.STEPS)
     tensor = _rule_of("tensor", tensor_steps.STEPS)
-    attend = _rule_of("attend", attention_steps.STEPS)
+    attend = _rule_of(
+        "attend",
+        attention_steps.STEPS | {(tensor_steps.lookalike, attention_steps.attend_across) * 2: 2},
+    )
     points = _rule_of("points", point_steps.STEPS)
     # The steps that fill, merge and reuse caches, which must meet whatever rules are left out.
     revisit = _rule_of(
@@ -106,7 +115,10 @@ class FewSites(_Machine):
             set_steps.combine: 4,
             tensor_steps.declare_extent: 4,
             tensor_steps.twin: 1,
-            tensor_steps.duplicate: 2,
+            (convolution_steps.convolve, tensor_steps.duplicate, convolution_steps.invert): 3,
+            (convolution_steps.convolve, set_steps.combine, convolution_steps.invert): 1,
+            (convolution_steps.pool, convolution_steps.invert): 2,
+            (layer_steps.coarsen, tensor_steps.duplicate, layer_steps.refine): 1,
         },
     )
 

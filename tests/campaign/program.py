@@ -16,6 +16,8 @@ from .sites import Sites
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 LAYOUTS = ("contiguous", "contiguous", "transposed", "strided", "reversed")
+# Their means and deviations. A long sum grows only with a mean, and errs most if terms are equal.
+COTANGENTS = {"centred": (0, 1), "biased": (1, 1), "equal": (0.3, 0)}
 
 
 class Unsuitable(Exception):
@@ -96,23 +98,25 @@ class Program(random.Random):
     """Also the source of its steps' random choices.
 
     Args:
-        drift: The mean of the cotangents. Without one, a long sum hardly grows.
+        cotangents: A key of `COTANGENTS`.
         edits: Whether all geometry is overwritten between the forward and backward passes.
     """
 
     def __new__(cls, *_):  # Python 3.10's takes only a seed.
         return super().__new__(cls)
 
-    def __init__(self, seed, drift, edits):
+    def __init__(self, seed, cotangents, edits):
         super().__init__()
-        self.drift, self.edits = drift, edits
+        self.cotangents, self.edits = cotangents, edits
         self.steps, self.live, self.convolved, self.attending = [], {}, [], []
         self.geometries, self.factors, self.widths = [], [], []  # Few, so that caches are hit.
         self.max_rows, self.compares_threads, self.in_adapter = 600, False, False
         self.begin_step(seed, None)
 
     def __str__(self):
-        return "\n".join([*map(str, self.steps), f"drift={self.drift} edits={self.edits}"])
+        return "\n".join(
+            [*map(str, self.steps), f"{self.cotangents} cotangents, edits={self.edits}"]
+        )
 
     def digest(self):
         seeds = [step.result.seed for step in self.steps if step.result]
@@ -122,9 +126,9 @@ class Program(random.Random):
         modes = [mode for step in self.steps for mode in step.modes()]
         return modes + ["edits"] * self.edits + ["threads"] * self.compares_threads
 
-    def begin_step(self, seed, autocast):
+    def begin_step(self, seed, autocast, follows=False):
         self.seed(seed)
-        self.step_seed, self.autocast = self.getrandbits(64), autocast
+        self.step_seed, self.autocast, self.follows = self.getrandbits(64), autocast, follows
         self.arrays = np.random.default_rng([self.step_seed, 1])
 
     def lowered(self, dtype):
@@ -148,7 +152,8 @@ class Program(random.Random):
         lenient = self.chance(0.1)
         found = [x for x in self.live.values() if suits(x) and (lenient or mostly(x))]
         require(found)
-        is_latest, salt = self.chance(0.4), self.getrandbits(64) | 1
+        is_latest, salt = self.chance(0.4) or self.follows, self.getrandbits(64) | 1
+        self.follows = False  # Only a step's first operand is the last one's result.
         # Not by position, so that the choice survives when shrinking removes another tensor.
         return found[-1] if is_latest else min(found, key=lambda x: x.seed * salt % 2**64)
 

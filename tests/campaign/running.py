@@ -15,6 +15,7 @@ from sparse3d_shared import use_backend
 from support.oracle import rounded
 
 from .penalties import run_penalty
+from .program import COTANGENTS
 
 
 class Outcome(NamedTuple):
@@ -30,9 +31,10 @@ class Outcome(NamedTuple):
 def run_program(subject, program, threads):
     steps = [step for step in program.steps if step.result is not None]
     read, cotangents = {x.name for step in steps for x in step.inputs}, {}
+    mean, deviation = COTANGENTS[program.cotangents]
     for y in (step.result for step in steps if step.result.name not in read):
         noise = np.random.default_rng(y.seed).standard_normal((len(y.sites), y.channels))
-        cotangents[y.name] = rounded(noise + program.drift, y.dtype)
+        cotangents[y.name] = rounded(mean + deviation * noise, y.dtype)
     outcome = Outcome({}, cotangents, {}, {}, set())
     with _threads(threads), _noting_survivors(outcome.survivors):
         found = iter(_gradients(subject, program, steps, outcome))

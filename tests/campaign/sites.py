@@ -77,7 +77,8 @@ class Sites:
 
 
 def distinct(coords):
-    return np.array(sorted(set(map(tuple, coords.tolist()))), np.int64).reshape(-1, 4)
+    coords = coords[np.lexsort(coords.T[::-1])].astype(np.int64)
+    return np.concatenate([coords[:1], coords[1:][(coords[1:] != coords[:-1]).any(1)]])
 
 
 def largest_extent(all_sites):

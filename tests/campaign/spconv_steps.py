@@ -250,4 +250,6 @@ OTHERS = {
     select: 1,
     duplicate: 2,
     through_dense: 1,
+    (strided, duplicate, inverse): 1,
+    (submanifold, rebuild, strided): 1,
 }

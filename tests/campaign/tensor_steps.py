@@ -50,6 +50,19 @@ def twin(p):
     return source(p, sites, x.channels, x.dtype, x.scale if p.chance(0.8) else (1, 1, 1))
 
 
+def lookalike(p):
+    """As many rows and samples as another has, dealt out otherwise, for a cache to confuse."""
+    x = p.tensor(lambda x: x.sites.batch_size > 1)
+    coords = x.sites.coords.copy()
+    for _ in range(1 + len(coords) // 4 if len(coords) else 0):
+        row = p.randrange(len(coords))
+        moved = np.array([p.randrange(x.sites.batch_size), *coords[row, 1:]])
+        if not (coords == moved).all(1).any():
+            coords[row] = moved
+    sites = Sites(distinct(coords) if p.chance(0.8) else coords, x.sites.batch_size, x.sites.extent)
+    return source(p, sites, x.channels, x.dtype, x.scale)
+
+
 def declare_extent(p):
     """By adding zeros that declare one, so that one cache serves two extents."""
     x = p.tensor(
@@ -218,7 +231,8 @@ def misuse(p):
 
 STEPS = {
     twin: 4,
-    declare_extent: 10,
+    lookalike: 1,
+    declare_extent: 5,
     cast: 1,
     replace_feats: 1,
     clear_cache: 1,
