@@ -13,8 +13,8 @@ from campaign.subjects import Native
 from support.frontends import Torch
 from support.processes import run_python
 
-ROUNDS = 25
-KINDS = 0  # Every kind of step, with refusals as one, and every mode.
+ROUNDS = 30
+KINDS = 74  # Every kind of step, with refusals as one, and every mode.
 
 
 @pytest.mark.slow
