@@ -1,13 +1,23 @@
 """Batch normalisation over all rows of a batch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 from sparse3d_shared._core.checks import checked_int
 
 from ._layer import Layer
 from ._pointwise import check_weight, on_feats
+from ._private import is_intercepting, is_transforming
 from ._tensors import Batch, VarLenTensor
+
+# On a CPU, PyTorch adds the rows in one float32 chain for each thread. Over many rows with a mean
+# of ten deviations, that costs the output up to 1% and the gradients far more.
+_MANY_ROWS = 1 << 14
+_PROBED_ROWS = 16
 
 
 class SparseBatchNorm(Layer):
@@ -42,7 +52,10 @@ class SparseBatchNorm(Layer):
         check_weight(self.bn.weight, x.feats, mixes=True)
         # On the meta device, as in `prepare_maps`, there are no statistics to count or to share.
         if not x.feats.is_meta and (x.feats.shape[0] > 1 or self._is_synchronised()):
-            return on_feats(x, self.bn)
+            if not (self.bn.training and _is_off_centre(x.feats)):
+                return on_feats(x, self.bn)
+            with _InFloat64():
+                return on_feats(x, self.bn)
         return on_feats(x, self._normalise_few)
 
     def _is_synchronised(self) -> bool:
@@ -68,3 +81,33 @@ class SparseBatchNorm(Layer):
         # Copies, since the backward pass reads them and a later batch updates them in place.
         statistics = mean.clone(), variance.clone()
         return nn.functional.batch_norm(feats, *statistics, bn.weight, bn.bias, eps=bn.eps)
+
+
+def _is_off_centre(feats: torch.Tensor) -> bool:
+    if torch.compiler.is_compiling() or not feats.is_cpu or feats.shape[0] < _MANY_ROWS:
+        return False
+    if has_torch_function((feats,)) or is_transforming() or is_intercepting():
+        return False  # A tracer may have no values to look at.
+    lows, highs = feats.detach()[:: feats.shape[0] // _PROBED_ROWS].aminmax(dim=0)
+    # The range of so few rows is three or four deviations.
+    return bool(highs.sub_(lows).mul_(3).lt_(lows.abs_()).any())
+
+
+class _InFloat64(TorchFunctionMode):
+    """Widens batch norm's arithmetic, while its module still runs hooks and counts batches."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not nn.functional.batch_norm:
+            return func(*args, **(kwargs or {}))
+
+        def widened(value: Any) -> Any:
+            return value.double() if isinstance(value, torch.Tensor) else value
+
+        wide = [widened(value) for value in args]
+        out = func(*wide, **{name: widened(value) for name, value in kwargs.items()})
+        for statistic, updated in zip(args[1:], wide[1:], strict=True):
+            if statistic is not updated:
+                statistic.data.copy_(updated)  # Unseen by autograd, as PyTorch's own update is.
+        return out.to(args[0].dtype)

@@ -28,7 +28,8 @@ def voxelize(
 
     Args:
         points: (P, 3) positions. They get no gradient.
-        feats: (P, *C) features, or None for one channel of ones. NumPy features become float32.
+        feats: (P, *C) features, or None for one channel of ones. NumPy features become
+            float32, or int64 for a sum or maximum of integers that float32 cannot hold.
         voxel_size: A length, or one per axis.
         origin: The low corner of voxel (0, 0, 0).
         batch: (P,) sample indices. Default: one sample.

@@ -59,6 +59,11 @@ def register_one_leaf(
     )
 
 
+def is_intercepting() -> bool:
+    """Whether a dispatch mode, such as a tracer or a counter of operations, is active."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def edit_count(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -55,12 +55,6 @@ def test_groups(fe, channels, groups, inverse):
     check_layer(fe, coords, channels, 2, inverse, groups=groups, stride=2)
 
 
-@pytest.mark.slow
-def test_a_depthwise_weight_gradient_over_many_rows(fe):
-    coords = random_sites(np.random.default_rng(2), 6000, (20, 20, 20), 1)
-    check_layer(fe, coords, (8, 8), (1, 1, 2), groups=8)
-
-
 @given(site_arrays(), geometries(), st.booleans(), st.booleans())
 def test_any_sites_and_geometry(fe, coords, geometry, inverse, declared):
     kernel, options = geometry

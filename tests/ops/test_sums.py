@@ -1,0 +1,349 @@
+"""Every sum over rows, forward and backward, on many rows with a large mean.
+
+The reference is a formula in float64. The plain implementation is that formula in the precision
+under test, made of PyTorch's elementwise operations and `sum`. It has no matrix product, whose
+order of addition would depend on the CPU's vendor: `InRuns` stands for one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from sparse3d_shared import merge_duplicates, use_backend
+from support.frontends import front_end
+from support.oracle import assert_accurate, rounded, value_and_grads
+
+SIDE, C = 32, 4
+N = 2 * SIDE**3
+ROWS = (N, C)
+GRID = np.int32(list(np.ndindex(2, SIDE, SIDE, SIDE)))  # Two samples, each a full cube.
+CENTRES = np.full((N, 3), 0.5)
+
+
+class Case(NamedTuple):
+    layer: Callable  # From (fe, *arrays).
+    formula: Callable  # From the same arrays, as PyTorch's.
+    shapes: list
+    has_kernels: bool = False  # Whether the backend matters.
+
+
+def cloud(fe, feats):
+    return fe.SparseTensor(feats, fe.array(GRID))
+
+
+def run(fe, module, parameters, *inputs):
+    """The features that a module gives with these arrays as its parameters."""
+    if fe.name == "torch":
+        out = torch.func.functional_call(module, parameters, inputs)
+    else:
+        out = module.load_weights(list(parameters.items()), strict=False)(*inputs)
+    return getattr(out, "feats", out)
+
+
+def affine(name, *settings, prefix=""):
+    def layer(fe, x, weight, bias):
+        parameters = {f"{prefix}weight": weight, f"{prefix}bias": bias}
+        return run(fe, getattr(fe, name)(*settings), parameters, cloud(fe, x))
+
+    return layer
+
+
+def layer_norm(name):
+    """Its input's gradient has no sum over rows, so the input is a constant."""
+    feats = rounded(np.tile([0.3, 0.4, 0.9, 0.7], (N, 1)), "bfloat16")
+
+    def layer(fe, weight, bias):
+        return affine(name, C)(fe, fe.array(feats, fe.dtype_name(weight)), weight, bias)
+
+    def formula(weight, bias):
+        return standardised(torch.from_numpy(feats).to(weight.dtype), 1) * weight + bias
+
+    return Case(layer, formula, [(C,), (C,)])
+
+
+def weightless(name, *settings):
+    return lambda fe, x: run(fe, getattr(fe, name)(*settings), {}, cloud(fe, x))
+
+
+def standardised(x, axes):
+    centred = x - x.mean(axes, keepdim=True)
+    return centred * torch.rsqrt(centred.square().mean(axes, keepdim=True) + 1e-5)
+
+
+def samples(x):
+    return x.reshape(2, -1, *x.shape[1:])
+
+
+def spread(values):
+    return values[:, None].expand(2, N // 2, C).reshape(ROWS)
+
+
+def deviation(x, axes):
+    return (x - x.mean(axes, keepdim=True)).square().mean(axes).sqrt()
+
+
+class InRuns(torch.autograd.Function):
+    """A weight for each row. Its gradient adds runs of rows one by one, as a BLAS does."""
+
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.expand(N, *weight.shape)
+
+    @staticmethod
+    def backward(ctx, grad):
+        terms = grad.to(torch.promote_types(grad.dtype, torch.float32)).numpy()
+        runs = terms.reshape(-1, 512, *grad.shape[1:]).cumsum(1)[:, -1]
+        return torch.from_numpy(runs.cumsum(0)[-1]).to(grad.dtype)
+
+
+def linear(x, weight, bias):
+    return (x[:, None] * InRuns.apply(weight.reshape(len(weight), -1))).sum(2) + bias
+
+
+def depthwise(x, weight, bias):
+    return x * InRuns.apply(weight.reshape(C)) + bias
+
+
+def blocks(x):
+    """(blocks, rows of a block, C) for blocks of side 16."""
+    return x.reshape(2, 2, 16, 2, 16, 2, 16, C).permute(0, 1, 3, 5, 2, 4, 6, 7).reshape(16, -1, C)
+
+
+def upsampled(fe, x):
+    coarse = fe.SparseDownsample(16)(cloud(fe, fe.array(np.zeros((N, 1), np.float32))))
+    return fe.SparseUpsample(16)(coarse.replace(x)).feats
+
+
+def repeated_in_blocks(x):
+    return x.reshape(2, 2, 1, 2, 1, 2, 1, C).expand(2, 2, 16, 2, 16, 2, 16, C).reshape(ROWS)
+
+
+def sampled(mode):
+    def layer(fe, x):
+        return fe.devoxelize(fe.SparseTensor(x, fe.array(GRID[:1])), CENTRES, 1.0, mode=mode)
+
+    return Case(layer, lambda x: x.expand(ROWS), [(1, C)], True)
+
+
+def convolution(outputs, groups=1):
+    def layer(fe, x, weight, bias):
+        return fe.sparse_conv3d(cloud(fe, x), weight, bias, groups=groups).feats
+
+    formula = linear if groups == 1 else depthwise
+    return Case(layer, formula, [ROWS, (outputs, 1, 1, 1, C // groups), (outputs,)], True)
+
+
+def ragged(fe, x):
+    """One long sample among short ones of many lengths."""
+    return fe.VarLenTensor(x, fe.VarLenTensor.layout_from_seqlen(RAGGED))
+
+
+RAGGED = [*range(1, 12), N - 66]
+AFFINE = [ROWS, (C,), (C,)]
+CASES = {
+    "layer norm": layer_norm("SparseLayerNorm"),
+    "layer norm 32": layer_norm("SparseLayerNorm32"),
+    "group norm": Case(
+        affine("SparseGroupNorm", 2, C),
+        lambda x, w, b: standardised(x.reshape(2, -1, 2, 2), (1, 3)).reshape(ROWS) * w + b,
+        AFFINE,
+    ),
+    "batch norm": Case(
+        affine("SparseBatchNorm", C, 1e-5, 0.1, True, False, prefix="bn."),
+        lambda x, w, b: standardised(x, 0) * w + b,
+        AFFINE,
+    ),
+    "rms norm": Case(
+        lambda fe, x, g: run(fe, fe.SparseMultiHeadRMSNorm(2, 2), {"gamma": g}, cloud(fe, x)),
+        lambda x, g: x * torch.rsqrt(x.square().mean(2, keepdim=True)) * g,
+        [(N, 2, 2), (2, 2)],
+    ),
+    "linear": Case(affine("SparseLinear", C, 3), linear, [ROWS, (3, C), (3,)]),
+    "linear to one channel": Case(affine("SparseLinear", C, 1), linear, [ROWS, (1, C), (1,)]),
+    "linear from one channel": Case(affine("SparseLinear", 1, C), linear, [(N, 1), (C, 1), (C,)]),
+    "attention's projection": Case(
+        lambda fe, x, w, b: run(
+            fe, fe.SparseMultiHeadAttention(C, 1).to_out, {"weight": w, "bias": b}, x
+        ),
+        linear,
+        [ROWS, (C, C), (C,)],
+    ),
+    "convolution": convolution(3),
+    "convolution to one channel": convolution(1)._replace(has_kernels=False),
+    "depthwise convolution": convolution(C, C),
+    "a factor for each sample": Case(
+        lambda fe, x, v: (cloud(fe, x) * v).feats, lambda x, v: x * spread(v), [ROWS, (2, C)]
+    ),
+    "a factor for each ragged sample": Case(
+        lambda fe, x, v: (ragged(fe, x) * v).feats,
+        lambda x, v: torch.cat([a * b for a, b in zip(x.split(RAGGED), v, strict=True)]),
+        [ROWS, (len(RAGGED), C)],
+    ),
+    "a factor for a lone sample": Case(
+        lambda fe, x, v: (fe.VarLenTensor(x) * v).feats, torch.mul, [ROWS, (1, C)]
+    ),
+    "a term for each channel": Case(
+        lambda fe, x, v: (cloud(fe, x) + v).feats, torch.add, [ROWS, (C,)]
+    ),
+    "one factor": Case(lambda fe, x, v: (cloud(fe, x) * v).feats, torch.mul, [ROWS, (1,)]),
+    "mean of all": Case(lambda fe, x: cloud(fe, x).mean(), torch.mean, [ROWS]),
+    "sum of columns": Case(lambda fe, x: cloud(fe, x).sum(0), lambda x: x.sum(0), [ROWS]),
+    "std of columns": Case(lambda fe, x: cloud(fe, x).std(0), lambda x: deviation(x, 0), [ROWS]),
+    "std of samples": Case(
+        lambda fe, x: cloud(fe, x).std(1), lambda x: deviation(samples(x), (1, 2)), [ROWS]
+    ),
+    "mean of ragged samples": Case(
+        lambda fe, x: ragged(fe, x).mean(1),
+        lambda x: torch.stack([part.mean() for part in x.split(RAGGED)]),
+        [ROWS],
+    ),
+    "global mean": Case(
+        weightless("SparseGlobalAvgPool"), lambda x: samples(x).mean(1), [ROWS], True
+    ),
+    "global sum": Case(
+        weightless("SparseGlobalSumPool"), lambda x: samples(x).sum(1), [ROWS], True
+    ),
+    "downsample": Case(
+        weightless("SparseDownsample", 16), lambda x: blocks(x).mean(1), [ROWS], True
+    ),
+    "upsample": Case(upsampled, repeated_in_blocks, [(16, C)], True),
+    "nearest points": sampled("nearest"),
+    "trilinear points": sampled("trilinear"),
+    "voxelize": Case(
+        lambda fe, x: fe.voxelize(CENTRES, x, 1.0)[0].feats, lambda x: x.mean(0)[None], [ROWS]
+    ),
+    "merge": Case(
+        lambda fe, x: fe.merge_duplicates(x, fe.array(GRID * [1, 0, 0, 0]), "sum")[0],
+        lambda x: samples(x).sum(1),
+        [ROWS],
+    ),
+}
+
+
+@functools.lru_cache(1)
+def expectations(name, dtype):
+    """The operands, the cotangent, and the formula's results in `dtype` and in float64."""
+    case, rng = CASES[name], np.random.default_rng(0)
+
+    def draw(shape):
+        # Few distinct values, so that a chain's rounding errors add up and do not cancel.
+        return rounded(
+            0.37 + rng.integers(0, 2, shape) / 16 + np.arange(shape[-1]) ** 2 / 32, dtype
+        )
+
+    operands = [draw(shape) for shape in case.shapes]
+    shape = case.formula(*map(torch.from_numpy, operands)).shape
+    cotangent = draw(shape or (1,)).reshape(shape)
+    if shape == ROWS == operands[0].shape:  # Or a norm's weight gradient would cancel to nothing.
+        cotangent = rounded(cotangent + operands[0], dtype)
+    results = [value_and_grads(case.formula, operands, cotangent, d) for d in (dtype, "float64")]
+    return operands, cotangent, results
+
+
+def results_of(fe, name, dtype):
+    operands, cotangent, _ = expectations(name, dtype)
+    layer = functools.partial(CASES[name].layer, fe)
+    out, grads = fe.vjp(layer, [fe.array(a, dtype) for a in operands], fe.array(cotangent, dtype))
+    assert {fe.dtype_name(each) for each in (out, *grads)} == {dtype}
+    return [fe.numpy(each) for each in (out, *grads)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", CASES)
+def test_sums_over_many_rows(fe, name, dtype):
+    plains, references = expectations(name, dtype)[2]
+    for backend in ["auto", "portable"] if CASES[name].has_kernels else ["auto"]:
+        with use_backend(backend):
+            actuals = results_of(fe, name, dtype)
+        for number, results in enumerate(zip(actuals, plains, references, strict=True)):
+            assert_accurate(f"result {number} on {backend}", *results, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layer norm",
+        "group norm",
+        "linear to one channel",
+        "convolution to one channel",
+        "one factor",
+        "mean of all",
+    ],
+)
+def test_the_thread_count_changes_no_bit(name):
+    fe, before, results = front_end("torch"), torch.get_num_threads(), []
+    operands, cotangent, _ = expectations(name, "float32")
+    rng = np.random.default_rng(0)
+    *operands, cotangent = (
+        fe.array(rng.standard_normal(each.shape), "float32") for each in (*operands, cotangent)
+    )
+    try:
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            out, grads = fe.vjp(functools.partial(CASES[name].layer, fe), operands, cotangent)
+            results.append([fe.numpy(each).tobytes() for each in (out, *grads)])
+    finally:
+        torch.set_num_threads(before)
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("name", ["SparseLayerNorm", "SparseLayerNorm32"])
+def test_a_layer_norm_under_autocast_counts_every_row(name):
+    fe = front_end("torch")
+    conv, norm = fe.SparseConv3d(C, C, 1), getattr(fe, name)(C)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = norm(conv(fe.sparse(np.ones((4096, C)), GRID[:4096]))).feats
+    out.sum().backward()
+    assert out.dtype == torch.bfloat16
+    assert norm.bias.grad.tolist() == [4096] * C
+
+
+def test_batch_norm_tracks_the_statistics_of_map_coordinates(fe):
+    feats = 770500 + np.arange(N)[:, None] % 5 * [10.0, 20.0]
+    norm = fe.SparseBatchNorm(2, momentum=None)
+    out = fe.numpy(norm(fe.VarLenTensor(fe.array(feats, "float32"))).feats)
+    state = fe.state(norm)
+    np.testing.assert_allclose(state["bn.running_mean"], feats.mean(0), rtol=1e-6)
+    np.testing.assert_allclose(state["bn.running_var"], feats.var(0), rtol=1e-3)
+    np.testing.assert_allclose(out.std(0), 1, rtol=1e-3)
+    assert state["bn.num_batches_tracked"] == 1
+
+
+def test_batch_norm_leaves_ordinary_features_to_pytorchs_kernel():
+    fe = front_end("torch")
+    feats, norm = fe.array(np.random.default_rng(0).random(ROWS), "float32"), fe.SparseBatchNorm(C)
+    assert torch.equal(norm(fe.VarLenTensor(feats)).feats, norm.bn(feats))
+
+
+def test_a_blocks_norms_under_autocast_count_every_row():
+    from sparse3d.transformer import SparseTransformerBlock
+
+    torch.manual_seed(0)
+    block = SparseTransformerBlock(C, 1, attn_mode="windowed", window_size=2, ln_affine=True)
+    fe, feats = front_end("torch"), np.tile([1, 2, 4, 8], (4096, 1))
+
+    def gradient(rows):
+        x = fe.sparse(feats[:rows], GRID[:rows], dtype="bfloat16")
+        with torch.autocast("cpu", torch.bfloat16):
+            out = block(x).feats
+        return torch.autograd.grad(out.sum(), block.norm2.bias)[0]
+
+    torch.testing.assert_close(gradient(4096), 4096 * gradient(1), rtol=0.02, atol=0)
+
+
+def test_the_mean_of_equal_map_coordinates_is_that_coordinate(fe):
+    feats = np.full((1000, 2), 6277550.5, np.float32)
+    assert fe.list(fe.voxelize(CENTRES[:1000], fe.array(feats), 1.0)[0]) == [6277550.5] * 2
+
+
+@pytest.mark.parametrize("reduce", ["mean", "sum"])
+def test_numpy_merges_in_blocks(reduce):
+    feats = np.full((N, 2), 0.37, np.float32)
+    merged, _ = merge_duplicates(feats, np.zeros((N, 4), np.int32), reduce)
+    np.testing.assert_allclose(merged[0], getattr(feats.astype(float), reduce)(0), rtol=1e-6)
