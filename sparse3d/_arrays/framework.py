@@ -83,8 +83,21 @@ class _Torch(Framework):
         first = batches[0][0]
         if first.is_mps:  # PyTorch 2.8 to 2.11 silently misread transposed heads there.
             batches = [(*(each.contiguous() for each in qkv), mask) for *qkv, mask in batches]
+        if first.is_cpu and any(each.requires_grad for each in batches[0][:3]):
+            return [self._attend_in_float32(*batch) for batch in batches]
         with _without_cudnn() if first.is_cuda else contextlib.nullcontext():
             return [torch.nn.functional.scaled_dot_product_attention(*batch) for batch in batches]
+
+    def _attend_in_float32(self, q: Any, k: Any, v: Any, mask: Any) -> torch.Tensor:
+        """The CPU's kernel would sum the keys' and values' gradients in half precision."""
+        dtype = q.dtype
+        if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype("cpu")
+        elif not dtype == k.dtype == v.dtype:  # For PyTorch to refuse.
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+        q, k, v = map(self.widened, (q, k, v))
+        with torch.autocast("cpu", enabled=False):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).to(dtype)
 
     def plan_ops(self, like: torch.Tensor) -> PlanOps:
         # Not on MPS, where `unique` and `%` have been wrong above 2^24.

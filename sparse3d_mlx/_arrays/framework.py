@@ -10,6 +10,9 @@ from sparse3d_shared._core.framework import Framework
 
 from .bridge import from_numpy, to_numpy
 
+# On a CPU, a matrix product adds its terms one by one. Longer ones are cut into such chains.
+_CHAIN = 64
+
 
 def on_cpu() -> bool:
     return mx.default_device().type == mx.cpu
@@ -76,8 +79,39 @@ class _Mlx(Framework):
         # the operands' dtype. They overflow float16.
         if on_cpu() or dtype == mx.float16:
             q, k, v = map(self.widened, (q, k, v))
-        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
+        scale = q.shape[-1] ** -0.5
+        if on_cpu() and max(q.shape[2], k.shape[2]) > 2 * _CHAIN:
+            scores = self._product(q * scale, k.swapaxes(2, 3))
+            scores = scores if mask is None else mx.where(mask, scores, -mx.inf)
+            weights = mx.exp(scores - mx.stop_gradient(scores.max(3, keepdims=True)))
+            out = self._product(weights, v) / self.reduce("sum", weights, (3,), True)
+        else:
+            out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
         return out if dtype is None else out.astype(dtype)
+
+    def _product(self, left: mx.array, right: mx.array) -> mx.array:
+        """`left @ right` for (B, H, M, K) and (B, H, K, N), summed in blocks like its gradients."""
+
+        @mx.custom_function
+        def product(left: mx.array, right: mx.array) -> mx.array:
+            *batch, rows, terms = left.shape
+            # Long enough that the partial sums never outgrow an operand.
+            chain = max(_CHAIN, min(rows, right.shape[3]))
+            count, whole = terms // chain, terms // chain * chain
+            if count < 2:
+                return left @ right
+            lefts = left[..., :whole].reshape(*batch, rows, count, chain).swapaxes(2, 3)
+            rights = right[:, :, :whole].reshape(*batch, count, chain, right.shape[3])
+            total = self.reduce("sum", lefts @ rights, (2,))
+            return total if whole == terms else total + left[..., whole:] @ right[:, :, whole:]
+
+        @product.vjp
+        def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
+            left, right = (side.swapaxes(2, 3) for side in primals)
+            grads = self._product(grad, right), self._product(left, grad)
+            return [each.astype(side.dtype) for each, side in zip(grads, primals, strict=True)]
+
+        return cast(mx.array, product(left, right))
 
     def to_plan(self, array: mx.array) -> np.ndarray:
         return to_numpy(array)

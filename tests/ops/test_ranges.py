@@ -1,5 +1,7 @@
 """Values that a narrower type on the way would not hold."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -69,3 +71,23 @@ def test_a_gradient_penalty_on_an_l1_loss(device, pooled):
     slope.square().sum().backward()
     assert fe.list(x.feats.grad) == [0, 0]
     assert conv.weight.grad.sum().item() == (4 if pooled else 16)
+
+
+def test_no_kernel_is_handed_a_tensor_without_memory(monkeypatch):
+    """A GPU kernel would read address 0, with no bridge to notice."""
+    fe, addresses = front_end("torch"), []
+    kind = type(importlib.import_module("sparse3d._backends.portable").PORTABLE)
+
+    def spy(name):
+        original = getattr(kind, name)
+
+        def kernel(self, *args):
+            addresses.extend(each.data_ptr() for each in args if isinstance(each, torch.Tensor))
+            return original(self, *args)
+
+        monkeypatch.setattr(kind, name, kernel)
+
+    spy("gather_multiply"), spy("weight_gradient")
+    with fe.use_backend("portable"):
+        test_a_gradient_penalty_on_an_l1_loss("cpu", False)
+    assert addresses and all(addresses)

@@ -2,7 +2,7 @@
 
 The reference is a formula in float64. The plain implementation is that formula in the precision
 under test, made of PyTorch's elementwise operations and `sum`. It has no matrix product, whose
-order of addition would depend on the CPU's vendor: `InRuns` stands for one.
+order of addition would depend on the CPU's vendor: `sum_in_runs` stands for one.
 """
 
 import functools
@@ -86,8 +86,15 @@ def deviation(x, axes):
     return (x - x.mean(axes, keepdim=True)).square().mean(axes).sqrt()
 
 
+def sum_in_runs(rows):
+    """Adds runs of rows one by one, and then their sums, as a BLAS does."""
+    terms = rows.detach().to(torch.promote_types(rows.dtype, torch.float32)).numpy()
+    runs = terms.reshape(-1, 512, *rows.shape[1:]).cumsum(1)[:, -1]
+    return torch.from_numpy(runs.cumsum(0)[-1]).to(rows.dtype)
+
+
 class InRuns(torch.autograd.Function):
-    """A weight for each row. Its gradient adds runs of rows one by one, as a BLAS does."""
+    """A weight for each row. Its gradient is summed in runs."""
 
     @staticmethod
     def forward(ctx, weight):
@@ -95,9 +102,7 @@ class InRuns(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        terms = grad.to(torch.promote_types(grad.dtype, torch.float32)).numpy()
-        runs = terms.reshape(-1, 512, *grad.shape[1:]).cumsum(1)[:, -1]
-        return torch.from_numpy(runs.cumsum(0)[-1]).to(grad.dtype)
+        return sum_in_runs(grad)
 
 
 def linear(x, weight, bias):
@@ -137,6 +142,26 @@ def convolution(outputs, groups=1):
     return Case(layer, formula, [ROWS, (outputs, 1, 1, 1, C // groups), (outputs,)], True)
 
 
+def attention(queries, keys):
+    """In the values alone: near-equal ones leave the other gradients nothing but rounding."""
+    q, k = (np.arange(count)[:, None, None] % 3 * np.full(C, 0.25) for count in (queries, keys))
+
+    def layer(fe, v):
+        operands = *(fe.array(each, fe.dtype_name(v)) for each in (q, k)), v
+        return fe.sparse_scaled_dot_product_attention(*map(fe.VarLenTensor, operands)).feats
+
+    def formula(v):
+        scores = torch.from_numpy((q * k[:, 0]).sum(2) / C**0.5)
+        weights = scores.softmax(1).to(v.dtype)[..., None]
+        if queries == N:
+            return (weights * InRuns.apply(v[:, 0])).sum(1)[:, None]
+        terms = weights.transpose(0, 1) * v
+        total = terms.sum(0)
+        return (total + (sum_in_runs(terms) - total).detach())[:, None]
+
+    return Case(layer, formula, [(keys, 1, C)])
+
+
 def ragged(fe, x):
     """One long sample among short ones of many lengths."""
     return fe.VarLenTensor(x, fe.VarLenTensor.layout_from_seqlen(RAGGED))
@@ -172,6 +197,8 @@ CASES = {
         linear,
         [ROWS, (C, C), (C,)],
     ),
+    "attention from many queries": attention(N, 3),
+    "attention to many keys": attention(3, N),
     "convolution": convolution(3),
     "convolution to one channel": convolution(1)._replace(has_kernels=False),
     "depthwise convolution": convolution(C, C),
@@ -203,6 +230,9 @@ CASES = {
     ),
     "global mean": Case(
         weightless("SparseGlobalAvgPool"), lambda x: samples(x).mean(1), [ROWS], True
+    ),
+    "global max": Case(
+        weightless("SparseGlobalMaxPool"), lambda x: samples(x).amax(1), [ROWS], True
     ),
     "global sum": Case(
         weightless("SparseGlobalSumPool"), lambda x: samples(x).sum(1), [ROWS], True
@@ -277,20 +307,23 @@ def test_sums_over_many_rows(fe, name, dtype):
     ],
 )
 def test_the_thread_count_changes_no_bit(name):
-    fe, before, results = front_end("torch"), torch.get_num_threads(), []
-    operands, cotangent, _ = expectations(name, "float32")
-    rng = np.random.default_rng(0)
-    *operands, cotangent = (
-        fe.array(rng.standard_normal(each.shape), "float32") for each in (*operands, cotangent)
-    )
+    fe, before, rng = front_end("torch"), torch.get_num_threads(), np.random.default_rng(0)
+    layer = functools.partial(CASES[name].layer, fe)
+
+    def bits(threads, operands, seed):
+        torch.set_num_threads(threads)
+        shape = layer(*operands).shape
+        cotangent = fe.array(np.random.default_rng(seed).standard_normal(shape), "float32")
+        out, grads = fe.vjp(layer, operands, cotangent)
+        return [fe.numpy(each).tobytes() for each in (out, *grads)]
+
     try:
-        for threads in (1, 2, 3):
-            torch.set_num_threads(threads)
-            out, grads = fe.vjp(functools.partial(CASES[name].layer, fe), operands, cotangent)
-            results.append([fe.numpy(each).tobytes() for each in (out, *grads)])
+        for seed in range(4):  # One sum may round alike by chance.
+            operands = [fe.array(rng.standard_normal(s), "float32") for s in CASES[name].shapes]
+            first, *others = (bits(threads, operands, seed) for threads in (1, 2, 3))
+            assert others == [first, first]
     finally:
         torch.set_num_threads(before)
-    assert results[0] == results[1] == results[2]
 
 
 @pytest.mark.parametrize("name", ["SparseLayerNorm", "SparseLayerNorm32"])
@@ -347,3 +380,52 @@ def test_numpy_merges_in_blocks(reduce):
     feats = np.full((N, 2), 0.37, np.float32)
     merged, _ = merge_duplicates(feats, np.zeros((N, 4), np.int32), reduce)
     np.testing.assert_allclose(merged[0], getattr(feats.astype(float), reduce)(0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["SparseLinear", "SparseLayerNorm", "SparseGroupNorm"])
+def test_mlx_transforms_pass_through_the_rules_for_sums(name):
+    fe, rng = front_end("mlx"), np.random.default_rng(0)
+    mx, settings = fe.xp, (C,) if name == "SparseLayerNorm" else (C, C)
+    x, bias = (fe.array(rng.standard_normal(shape)) for shape in [(70, C), (C,)])
+    weight, step = fe.array(rng.standard_normal((2, *getattr(fe, name)(*settings).weight.shape)))
+
+    def loss(weight):
+        parameters = {"weight": weight, "bias": bias}
+        out = run(fe, getattr(fe, name)(*settings), parameters, fe.VarLenTensor(x))
+        return (out * out * out).sum()
+
+    def slope(weight):
+        return (mx.grad(loss)(weight) * step).sum()
+
+    def difference(function):
+        return ((function(weight + 1e-5 * step) - function(weight - 1e-5 * step)) / 2e-5).item()
+
+    assert mx.jvp(loss, [weight], [step])[1][0].item() == pytest.approx(difference(loss))
+    assert (mx.grad(slope)(weight) * step).sum().item() == pytest.approx(difference(slope))
+    slopes = mx.vmap(slope)(mx.stack([weight, step]))
+    assert fe.list(slopes) == pytest.approx([slope(weight).item(), slope(step).item()])
+
+
+def test_long_attention_agrees_between_the_frameworks(both):
+    rng, lengths, results = np.random.default_rng(0), [200, 0, 210, 5], []
+    feats, cotangent = rng.standard_normal((415, 3, 2, 3)), rng.standard_normal((415, 2, 3))
+
+    def attend(fe, feats):
+        qkv = fe.VarLenTensor(feats, fe.VarLenTensor.layout_from_seqlen(lengths))
+        return fe.sparse_scaled_dot_product_attention(qkv).feats
+
+    for fe in both:
+        arrays = [fe.array(feats, "float32")], fe.array(cotangent, "float32")
+        out, (grad,) = fe.vjp(functools.partial(attend, fe), *arrays)
+        results.append(fe.list(out) + fe.list(grad))
+    np.testing.assert_allclose(*results, rtol=0, atol=1e-5)
+
+
+def test_attention_under_autocast_counts_every_query():
+    fe = front_end("torch")
+    q, k, v = torch.zeros(1, N, 1, C), torch.zeros(1, 1, 1, C), torch.ones(1, 1, 1, C)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = fe.sparse_scaled_dot_product_attention(q, k, v.requires_grad_())
+    out.backward(torch.full_like(out, 1 + 2**-4))
+    assert out.dtype == torch.bfloat16
+    assert fe.list(v.grad) == [N * (1 + 2**-4)] * C
