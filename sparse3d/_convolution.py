@@ -25,8 +25,9 @@ from ._arrays.framework import TORCH
 from ._autograd.products import gather_multiply, is_autocasting
 from ._backends import backend_for
 from ._compile.operators import submanifold_product
-from ._compile.tracing import untraced
+from ._compile.tracing import is_traced, untraced
 from ._layer import Layer
+from ._private import is_plain_call
 from ._tensors import SparseTensor
 
 
@@ -95,10 +96,12 @@ def convolve(
     indice_key: Hashable = None,
     onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
-    if not (torch.compiler.is_compiling() and _fits_in_graph(conv, indice_key, onto)):
+    if is_plain_call():
         return _convolve_eagerly(x, weight, bias, conv, indice_key, onto)
-    operands = checked_operands(x, weight, bias, conv)
-    where = x._coordinates.traced_coords, list(weight.shape[1:4]), list(conv.dilation)
+    if not (is_traced() and _fits_in_graph(conv, indice_key, onto)):
+        return _convolve_between_graphs(x, weight, bias, conv, indice_key, onto)
+    operands, kernel = checked_operands(x, weight, bias, conv), [int(n) for n in weight.shape[1:4]]
+    where = x._coordinates.traced_coords, kernel, list(conv.dilation)
     return x._with_feats(submanifold_product(*operands, *where, conv.kind == "inverse"))
 
 
@@ -107,7 +110,6 @@ def _fits_in_graph(conv: Convolution, indice_key: Hashable, onto: Any) -> bool:
     return conv.keeps_sites and conv.site_rule == "covering" and onto is None and not may_undo
 
 
-@untraced
 def _convolve_eagerly(
     x: SparseTensor,
     weight: torch.Tensor,
@@ -120,6 +122,9 @@ def _convolve_eagerly(
     backend = backend_for(feats)
     plan = plan_convolution(x, conv, weight.shape[1:4], backend.search, indice_key, onto)
     return plan.output(x, gather_multiply(feats, grouped, bias, plan.neighbours, backend))
+
+
+_convolve_between_graphs = untraced(_convolve_eagerly)
 
 
 def checked_operands(

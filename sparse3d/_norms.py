@@ -90,4 +90,5 @@ class SparseLayerNorm32(SparseLayerNorm):
 
 def _trains_on_cpu(feats: torch.Tensor) -> bool:
     """There PyTorch sums a layer norm's parameter gradients row by row, in the rows' own dtype."""
-    return feats.is_cpu and torch.is_grad_enabled()
+    # A trace may run in either mode, and `torch.jit.trace` checks that both give one graph.
+    return feats.is_cpu and (torch.is_grad_enabled() or TORCH.is_recording())

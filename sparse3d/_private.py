@@ -12,7 +12,14 @@ from torch.utils import _pytree
 # The library that has PyTorch's OpenMP runtime among its dependencies.
 EXTENSION_FILE = torch._C.__file__
 
-_frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+_frame_hook = getattr(
+    torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo")
+)
+_is_jit_tracing = torch._C._is_tracing
+_dispatch_modes, _function_modes = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._len_torch_function_stack,
+)
 
 # Whether a tensor is one of autograd's zeros, which have a shape but no memory.
 is_zero_tensor = torch.Tensor._is_zerotensor
@@ -20,17 +27,62 @@ is_zero_tensor = torch.Tensor._is_zerotensor
 
 @torch._disable_dynamo
 def _call_with_dynamo_off(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_recording():
+        raise _not_recordable(function.__qualname__)
     return function(*args, **kwargs)
 
 
 def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `function` between compiled graphs. Other tracers have no such place, so get an error."""
     # Switching the compiler off takes time, and seconds if that imports it. Between graphs it
     # is not compiling, but its hook would compile the next function that it sees.
-    if torch.compiler.is_dynamo_compiling() or (
-        _frame_hook() is not None if _frame_hook else "torch._dynamo" in sys.modules
-    ):
+    if torch.compiler.is_dynamo_compiling() or _frame_hook() is not None:
         return _call_with_dynamo_off(function, *args, **kwargs)
+    if is_recording():
+        raise _not_recordable(function.__qualname__)
     return function(*args, **kwargs)
+
+
+def is_plain_call() -> bool:
+    """Whether no compiler or tracer is at work, so that `call_untraced` would only call."""
+    return not (torch.compiler.is_dynamo_compiling() or _frame_hook() is not None or is_recording())
+
+
+def is_recording() -> bool:
+    """Whether `make_fx`, `torch.jit.trace`, `torch.export` or a fake mode is running this code.
+
+    They see PyTorch's operations and nothing else. `torch.compile` cannot trace this question.
+    """
+    if _is_jit_tracing():
+        return True
+    if not (_dispatch_modes() or _function_modes()):
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    return (
+        torch._C._get_dispatch_mode(keys.PROXY) is not None
+        or torch._C._get_dispatch_mode(keys.FAKE) is not None
+        or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY) is not None
+    )
+
+
+def _not_recordable(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"sparse3d cannot be traced through {what}, since a tracer sees neither geometry nor "
+        "kernels. make_fx, torch.jit.trace, torch.export and fake tensors support submanifold "
+        "convolution and row-wise layers. For the rest, use torch.compile."
+    )
+
+
+def refuse_recorded_backward() -> None:
+    """A graph built eagerly has kernels of its own, which run outside `call_untraced`."""
+    if not torch.compiler.is_dynamo_compiling() and is_recording():
+        raise _not_recordable("the backward pass of an eager call")
+
+
+def refuse_fake(tensor: torch.Tensor) -> None:
+    """A fake tensor has no memory, even outside its mode."""
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        raise _not_recordable("a read of a fake tensor")
 
 
 def break_graph(reason: str) -> None:
@@ -86,5 +138,5 @@ def is_transforming() -> bool:
     return (
         forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _is_jit_tracing()
     )

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from .._private import is_zero_tensor
+from .._private import is_zero_tensor, refuse_fake
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -16,6 +16,8 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
             "Detach it, or cross inside a torch.autograd.Function."
         )
     tensor = tensor.detach().cpu().resolve_neg()
+    if type(tensor) is not torch.Tensor:
+        refuse_fake(tensor)
     if tensor.numel() == 0 or is_zero_tensor(tensor):
         return np.zeros(tensor.shape, _layout(tensor.dtype)[0])
     return np.asarray(_Memory(tensor))

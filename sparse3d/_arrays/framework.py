@@ -13,7 +13,7 @@ from sparse3d_shared._core.framework import Framework
 from sparse3d_shared._core.plan_ops import HOST, PlanArray, PlanOps
 from sparse3d_shared._tensors.coordinates import Coordinates
 
-from .._private import call_untraced, edit_count
+from .._private import call_untraced, edit_count, is_recording
 from .bridge import from_numpy, to_numpy
 from .plan_ops import DevicePlanOps
 
@@ -116,6 +116,9 @@ class _Torch(Framework):
 
     is_tracing = staticmethod(torch.compiler.is_compiling)
     call_untraced = staticmethod(call_untraced)
+
+    def is_recording(self) -> bool:
+        return not torch.compiler.is_dynamo_compiling() and is_recording()
 
     def notice(self, coordinates: Coordinates, coords: torch.Tensor | None) -> None:
         if coords is None:

@@ -12,7 +12,7 @@ from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
 from .._arrays.bridge import stored
 from .._arrays.framework import TORCH
-from .._private import is_transforming, is_zero_tensor
+from .._private import is_transforming, is_zero_tensor, refuse_recorded_backward
 
 
 def gather_multiply(
@@ -113,6 +113,7 @@ class _GatherMultiply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_recorded_backward()
         (feats, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         products, grad = (ctx.products.multiply, ctx.products.weight_gradient), grad.contiguous()
         grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
@@ -134,6 +135,7 @@ class _WeightGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_recorded_backward()
         (targets, sources), needed = ctx.saved_tensors, ctx.needs_input_grad
         return *pull_back_weight_gradient(
             ctx.products.multiply, targets, sources, grad, needed

@@ -18,6 +18,7 @@ from .._arrays.bridge import stored
 from .._arrays.framework import TORCH
 from .._backends import backend_for
 from .._backends.portable import PORTABLE
+from .._private import refuse_recorded_backward
 from .products import needs_autograd
 
 
@@ -56,6 +57,7 @@ class _ReduceRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_recorded_backward()
         again, saved = functools.partial(_reduce, ctx.kernel), ctx.saved_tensors
         if ctx.op == "max":
             pulled = max_derivative(TORCH, again, ctx.rows, saved[0].detach(), grad, backwards=True)

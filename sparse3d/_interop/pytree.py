@@ -6,6 +6,7 @@ import torch
 
 from sparse3d_shared._tensors.varlen import VarLenBase
 
+from .._compile.tracing import check_replayable
 from .._private import register_one_leaf
 
 
@@ -14,12 +15,15 @@ class Structure:
 
     def __init__(self, x: VarLenBase) -> None:
         feats = x.feats
-        # No columns, so it keeps the row count and device but no memory or graph.
-        hollow = feats.new_empty((feats.shape[0], 0)) if isinstance(feats, torch.Tensor) else feats
+        # No columns, so it keeps the row count and device but no memory or graph. `make_fx`
+        # opens its inputs before it can record an operation.
+        is_plain = isinstance(feats, torch.Tensor) and not x._framework.is_recording()
+        hollow = feats.new_empty((feats.shape[0], 0)) if is_plain else feats
         self.shell = x._with_feats(hollow)
 
     def around(self, feats: Any) -> VarLenBase:
         shell = self.shell
+        check_replayable(shell)
         are_tensors = isinstance(feats, torch.Tensor) and isinstance(shell.feats, torch.Tensor)
         if are_tensors and feats.device != shell.device:
             return shell._transferred(feats)
@@ -28,8 +32,14 @@ class Structure:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure):
             return False
+        ours, theirs = self.shell, other.shell
+        # `make_fx` puts a placeholder where the features were.
+        if not isinstance(ours.feats, torch.Tensor):
+            ours = ours._with_feats(theirs.feats)
+        elif not isinstance(theirs.feats, torch.Tensor):
+            theirs = theirs._with_feats(ours.feats)
         try:
-            self.shell._aligned(other.shell)
+            ours._aligned(theirs)
         except ValueError:
             return False
         return True

@@ -18,7 +18,7 @@ from sparse3d_shared._ops.convolution import describe
 
 from .. import _convolution as native
 from .._arrays.framework import TORCH
-from .._compile.tracing import untraced
+from .._compile.tracing import is_traced, untraced
 from .._layer import Layer
 from .._tensors import SparseTensor
 from ._spconv.convolution import SparseConvolution
@@ -38,7 +38,7 @@ class _SpconvWeights(SparseConvolution):
     def _unfused(self, x: SparseTensor) -> SparseTensor:
         if self.conv1x1:
             return x.replace(self.pointwise(x.feats))
-        if self.subm and torch.compiler.is_compiling():  # One graph, which refuses duplicates.
+        if self.subm and is_traced():  # One graph, which refuses duplicates.
             conv = describe(TORCH, "forward", 1, self.dilation)
             return native.convolve(x, self.weight, self.bias, conv)
         return self._convolve(x)

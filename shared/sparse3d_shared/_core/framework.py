@@ -152,6 +152,10 @@ class Framework:
         """Whether a compiler is tracing this Python code into a graph."""
         return False
 
+    def is_recording(self) -> bool:
+        """Whether a tracer that cannot leave its graph, as `call_untraced` must, runs this code."""
+        return False
+
     def call_untraced(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 

@@ -8,7 +8,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def untraced(function: Function) -> Function:
-    """Run `function` as plain Python, between compiled graphs.
+    """Run `function` as plain Python, between compiled graphs. Other tracers get an error.
 
     Its first argument is a `Framework`, or has one as `_framework`.
     """

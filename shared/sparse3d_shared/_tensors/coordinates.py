@@ -13,6 +13,8 @@ from .._geometry.sites import SiteSet
 class Coordinates:
     """Shared by every tensor with the same `coords` array, so an edit reaches them all at once."""
 
+    is_recorded = False  # Made under a tracer, so it holds that run's values and no later one's.
+
     def __init__(
         self,
         framework: Framework,
@@ -32,6 +34,8 @@ class Coordinates:
         self.traced_coords: Array = None  # What stands for the sites in a compiled graph.
         if coords is not None:
             framework.notice(self, coords)
+            if framework.is_recording():
+                self.is_recorded = True
 
     @classmethod
     def on(cls, framework: Framework, sites: SiteSet) -> "Coordinates":
@@ -65,7 +69,13 @@ class Coordinates:
         coords: Array = self._coords
         # In MLX, `coords += offsets` can change the dtype in place.
         is_ready = self._narrowed and coords.dtype == self._framework.xp.int32
-        return coords if is_ready else self._make_coords(like)
+        return coords if is_ready or self._needs_nothing_in_trace() else self._make_coords(like)
+
+    def _needs_nothing_in_trace(self) -> bool:
+        framework, coords = self._framework, self._coords
+        return (
+            coords is not None and coords.dtype == framework.xp.int32 and framework.is_recording()
+        )
 
     @untraced
     def _make_coords(self, like: Array) -> Array:

@@ -13,6 +13,7 @@ from ..._arrays.framework import TORCH
 from ..._autograd.row_reduce import reduce_rows
 from ..._backends import backend_for
 from ..._compile.tracing import untraced
+from ..._private import refuse_recorded_backward
 from .containers import SparseModule
 from .duplicates import distinct, duplicates_of
 from .tensor import SparseConvTensor, check_tensor
@@ -68,6 +69,7 @@ class _Maximum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        refuse_recorded_backward()
         features, windows = ctx.saved_tensors[0].detach(), ctx.windows
         sources, targets = windows.cache.get_or_build(
             "ends",

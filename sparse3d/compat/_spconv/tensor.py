@@ -66,8 +66,9 @@ class SparseConvTensor:
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.benchmark, self.force_algo = benchmark, force_algo
         self.benchmark_record: dict[str, Any] = {}
+        grid = self._checked_grid()
         # Held from now, since the tensor that this one is rebuilt from may soon be gone.
-        self._likely = in_use(indices, *self._checked_grid())
+        self._likely = None if TORCH.is_recording() else in_use(indices, *grid)
 
     @property
     def features(self) -> torch.Tensor:
