@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
 # The library that has PyTorch's OpenMP runtime among its dependencies.
@@ -109,6 +110,16 @@ def register_one_leaf(
             structure_of(x),
         ),
     )
+
+    def graph_inputs(x: Any, spec: Any) -> list[Any]:
+        if structure_of(x) != spec.context:
+            raise ValueError(
+                "A traced program accepts only the sites or layout that it was traced with. "
+                "Trace a function of plain feats and coords."
+            )
+        return [getattr(x, name)]
+
+    register_pytree_flatten_spec(cls, graph_inputs)
 
 
 def edit_count(tensor: torch.Tensor) -> int:

@@ -7,6 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.networks import ADAPTER as spconv
+from sparse3d import use_backend
+from sparse3d._arrays.framework import TORCH
+from sparse3d._arrays.plan_ops import DevicePlanOps
 from sparse3d.compat._spconv import duplicates
 from support.spconv_cases import line, ones, values
 from support.spconv_duplicates import NAMES, outcome, real_results
@@ -21,6 +24,15 @@ def test_outputs_and_gradients_match_real_spconv(name):
     ours = outcome(spconv, name, theirs["state"])
     assert_close(ours.pop("gradients"), theirs["gradients"], atol=1e-5, rtol=1e-4)
     assert_close(ours, {key: theirs[key] for key in ours}, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["U-Net", "pool and inverse", "random 2"])
+def test_planning_on_a_device_gives_the_same(name, monkeypatch):
+    expected = outcome(spconv, name)
+    monkeypatch.setattr(type(TORCH), "plan_ops", lambda self, like: DevicePlanOps(like.device))
+    with use_backend("portable"):
+        assert_close(outcome(spconv, name), expected, atol=1e-4, rtol=1e-4)
 
 
 def gradient(out, x):

@@ -195,15 +195,15 @@ def test_a_graph_of_sparse_tensors_never_keeps_old_coords(tracer):
     layer, x, y = conv(3), SparseTensor(*arrays(0)), SparseTensor(*arrays(1))
     graph = TRACERS[tracer](layer, (x,))
     assert_close(graph(x.replace(y.feats)).feats, layer(x.replace(y.feats)).feats)
-    with pytest.raises((RuntimeError, ValueError), match="spec"):
+    with pytest.raises(ValueError, match="only the sites|exported input tree spec"):
         graph(y)
 
     class Building(nn.Module):
-        def forward(self, feats, coords):
-            return SparseTensor(2 * feats, coords)
+        def forward(self, x, coords):
+            return SparseTensor(2 * x.feats, coords)
 
     with pytest.raises(RuntimeError, match="Return its feats and coords"):
-        TRACERS[tracer](Building(), arrays(0))(*arrays(1))
+        TRACERS[tracer](Building(), (x, arrays(2)[1]))(x, y.coords)
 
 
 @pytest.mark.slow
