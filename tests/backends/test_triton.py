@@ -25,6 +25,21 @@ from support.processes import ROOT, run_python
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 RELEASE = os.environ.get("SPARSE3D_TEST_TRITON")
 
+KERNEL_TESTS = "tests/backends/test_triton_kernels.py"
+INTERPRETED_TESTS = {
+    "layers": [KERNEL_TESTS, "-k", "test_layers"],
+    "guards": [KERNEL_TESTS, "-k", "fault or verdict or first_use"],
+    "plans and sums": [KERNEL_TESTS, "-k", "not (test_layers or fault or verdict or first_use)"],
+    "stated cases": [
+        "tests/ops/test_accuracy.py::test_half_precision_accumulates_in_float32[fast-torch-float16]",
+        "tests/ops/test_accuracy.py::test_non_finite_values_reach_only_their_neighbours[fast-torch-float16]",
+        *(
+            f"tests/ops/test_cases.py::test_{name}[fast-torch]"
+            for name in ("empty", "border", "non_contiguous", "row_order", "weight_layout")
+        ),
+    ],
+}
+
 
 def run_with_triton(script, **environment):
     if RELEASE:
@@ -36,16 +51,9 @@ def run_with_triton(script, **environment):
 
 @pytest.mark.slow
 @needs_triton
-def test_kernels_in_the_interpreter():
-    tests = [
-        "tests/backends/test_triton_kernels.py",
-        "tests/ops/test_accuracy.py::test_half_precision_accumulates_in_float32[fast-torch-float16]",
-        "tests/ops/test_accuracy.py::test_non_finite_values_reach_only_their_neighbours[fast-torch-float16]",
-        *(
-            f"tests/ops/test_cases.py::test_{name}[fast-torch]"
-            for name in ("empty", "border", "non_contiguous", "row_order", "weight_layout")
-        ),
-    ]
+@pytest.mark.parametrize("part", INTERPRETED_TESTS)
+def test_kernels_in_the_interpreter(part):
+    tests = INTERPRETED_TESTS[part]
     script = f"import pytest; sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', *{tests}]))"
     assert "skipped" not in run_with_triton(script, TRITON_INTERPRET=1)
 

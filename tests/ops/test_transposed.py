@@ -74,3 +74,9 @@ def test_transposed_clips_to_a_declared_extent_and_can_be_undone(fe):
 def test_large_windows_that_never_overlap(fe, backend, kernel, options, inverse):
     coords = random_sites(np.random.default_rng(0), 150, (9, 9, 9))
     check_layer(fe, coords, (4, 6), kernel, inverse, **options)
+
+
+def test_a_far_site_that_a_stride_dropped_limits_nothing(fe):
+    x = fe.sparse([1, 2], [[0, 0, 0, 0], [0, 2**30 + 1, 0, 0]])
+    near = fe.ones_layer("SparseConv3d", 1, stride=2, padding=0)(x)
+    assert fe.list(fe.ones_layer("SparseConvTranspose3d", 1, stride=8)(near)) == [1]

@@ -1,7 +1,11 @@
 """A stored tensor is checked as strictly as a new one, its link too, before a kernel sees it."""
 
+import io
+import pickle
+
 import pytest
 
+from support.frontends import front_end
 from support.oracle import line
 
 
@@ -9,6 +13,7 @@ def moved(fe, record):
     coords = fe.numpy(record["coords"])
     coords[0, 1] += 40
     record["coords"] = fe.array(coords)
+    del record["checksum"]  # As in the first release's files.
 
 
 DAMAGE = {
@@ -38,3 +43,24 @@ def test_damage_is_refused_on_loading(fe, name):
     DAMAGE[name](fe, state)
     with pytest.raises(ValueError):
         twin.__setstate__(state)
+
+
+def test_the_legacy_format_of_torch_save_gives_no_wrong_sites():
+    torch, fe, file = pytest.importorskip("torch"), front_end("torch", "cpu"), io.BytesIO()
+    x = fe.sparse([1, 2, 4], line(10**9, 10**9 + 7, 10**9 + 5))
+    torch.save(x, file, _use_new_zipfile_serialization=False)
+    try:  # It fills arrays only after unpickling, so they hold whatever their memory did.
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    except ValueError as error:
+        assert "legacy format" in str(error)
+    else:
+        assert loaded.coords.equal(x.coords)
+
+
+def test_a_link_to_an_adapters_duplicates_opens(fe):
+    coarse = fe.SparseDownsample(2)(fe.sparse([1, 2], line(0, 5)))
+    state, twin = coarse.__getstate__(), object.__new__(type(coarse))
+    parent = state["sites"]["link"]["parent"]
+    parent.update(coords=fe.array(line(0, 5, 0)))
+    twin.__setstate__(state)
+    assert fe.list(fe.SparseUpsample(2)(pickle.loads(pickle.dumps(twin)))) == [1, 2, 1]

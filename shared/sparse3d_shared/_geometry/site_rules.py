@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar
 
@@ -44,7 +44,13 @@ class SiteRule(ABC):
 
     def output_index(self, parent: SiteIndex, extent: Triple | None) -> SiteIndex:
         """The output sites, in a box that holds them but may have room to spare."""
-        ops, box = parent.ops, self._output_box(parent, extent)
+        ops = parent.ops
+        try:
+            box = self._output_box(parent, extent)
+        except ValueError:  # Perhaps only the parent's spare room is out of range.
+            lows, highs = ops.column_bounds(parent.coords)
+            tight = Box.spanning(parent.box.sizes[0], lows[1:], highs[1:])
+            box = self._output_box(replace(parent, box=tight), extent)
         if box is None:
             box = Box.spanning(parent.box.sizes[0], [0] * 3, [-1] * 3)
             return SiteIndex(ops, ops.full((0, 4), 0, "int32"), box, ops.arange(0), None)

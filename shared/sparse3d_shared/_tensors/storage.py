@@ -7,6 +7,7 @@ from typing import Any
 from .._core.checks import check_batch_size, checked_int, checked_triple
 from .._core.framework import Array, Framework
 from .._geometry.kernel_geometry import KernelGeometry
+from .._geometry.keys import Box
 from .._geometry.site_rules import RULES
 from .._geometry.sites import Link, SiteSet
 from .coordinates import check_coords, int32_coords
@@ -53,6 +54,7 @@ def _record(sites: SiteSet, coords: Array, parent: Any) -> dict[str, Any]:
     link = sites.link
     return {
         "coords": coords,
+        "checksum": _checksum(sites),
         "batch_size": sites.batch_size,
         "extent": sites.extent,
         "user_entries": [
@@ -96,15 +98,36 @@ def _loaded(framework: Framework, record: dict[str, Any], parent: SiteSet) -> Si
     ops = framework.plan_ops(coords)
     private = ops.copy(framework.to_plan(int32_coords(framework, coords)))
     sites = SiteSet(ops, private, batch_size, extent, link)
+    if "checksum" in record and record["checksum"] != _checksum(sites):
+        raise ValueError(
+            "The stored coordinates are damaged, or were not read yet, as in torch.save's legacy "
+            "format. Copy the file again, or save it in the default format."
+        )
     sites.user_entries = {load_scale(scale): entries for scale, entries in record["user_entries"]}
     return sites
 
 
+def _checksum(sites: SiteSet) -> int:
+    return int(sites.ops.astype(sites.coords, "int64").sum())
+
+
 def _adopt_checked_child(sites: SiteSet, link: Link) -> None:
-    child = link.parent.child(link.rule)
+    child = _without_duplicates(link.parent).child(link.rule)
     if sites.ops != child.ops or not sites.same_sites(child):
         raise ValueError(
             "The stored sites are not the ones that the stored layer makes from its input's, so "
             "the tensor is damaged. Copy or save it again."
         )
     sites.coords, sites.cache = child.coords, child.cache
+
+
+def _without_duplicates(sites: SiteSet) -> SiteSet:
+    """An adapter's layer may have merged its input's duplicates. Native layers refuse them."""
+    ops, (lows, highs) = sites.ops, sites.bounds()
+    try:
+        sites.index  # noqa: B018
+    except ValueError:
+        box = Box.spanning(sites.batch_size, lows[1:], highs[1:])
+        coords = box.coords(ops, ops.distinct_keys(box.keys(ops, sites.coords)))
+        return SiteSet(ops, coords, sites.batch_size, sites.extent)
+    return sites
