@@ -44,6 +44,8 @@ def _rule_of(name, weights):
     chains = {", ".join(step.__name__ for step in chain): chain for chain in chains}
 
     def take(self, steps, seed, backend, autocast, penalty):
+        if not any(seed):  # Hypothesis simplifies a step more readily than it deletes one.
+            return
         p = self.program
         for place, step in enumerate(chains[steps]):
             for attempt in range(ATTEMPTS):

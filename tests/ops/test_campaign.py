@@ -1,6 +1,5 @@
 """The first rounds of the random campaign, and proof that its checks can fail."""
 
-import functools
 import re
 
 import pytest
@@ -30,9 +29,15 @@ def failure_with(convolution, shrinks=False):
     """The report of the first round that notices this stand-in for `sparse_conv3d`."""
     fe = Torch()
     fe.sparse_conv3d = convolution
+
+    def check(program):
+        steps = [step for step in program.steps if "SparseConv3d" in step.details]
+        if any(step.penalty or convolution is not no_second_derivative for step in steps):
+            check_program(Native(fe), program)
+
     with pytest.raises(AssertionError) as failure:
         for seed in (seed for seed in range(ROUNDS) if machine_of(seed) is FewSites):
-            run_round(seed, functools.partial(check_program, Native(fe)), shrinks)
+            run_round(seed, check, shrinks)
     return str(failure.value)
 
 
