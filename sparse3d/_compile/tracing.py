@@ -9,7 +9,6 @@ import torch
 from sparse3d_shared._core.tracing import Function, standing_for
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._tensors.coordinates import Coordinates
-from sparse3d_shared._tensors.sparse import SparseBase
 
 from .._arrays.framework import TORCH, coordinates_of
 from .._private import call_untraced, is_recording
@@ -33,15 +32,6 @@ def untraced(function: Function) -> Function:
 def is_traced() -> bool:
     """Whether this code's operations are going into a graph, by any tracer."""
     return torch.compiler.is_compiling() or is_recording()
-
-
-def check_replayable(shell: Any) -> None:
-    """Refuse to wrap a graph's output in the coords that it was traced with."""
-    if isinstance(shell, SparseBase) and shell._coordinates.is_recorded and not is_traced():
-        raise RuntimeError(
-            "A traced program cannot return a sparse tensor that it built, since the coords would "
-            "be those it was traced with. Return its feats and coords."
-        )
 
 
 def sites_of(coords: torch.Tensor) -> SiteSet:

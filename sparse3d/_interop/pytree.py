@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
 
-from .._compile.tracing import check_replayable
 from .._private import register_one_leaf
 
 
@@ -23,7 +23,7 @@ class Structure:
 
     def around(self, feats: Any) -> VarLenBase:
         shell = self.shell
-        check_replayable(shell)
+        _check_replayable(shell)
         are_tensors = isinstance(feats, torch.Tensor) and isinstance(shell.feats, torch.Tensor)
         if are_tensors and feats.device != shell.device:
             return shell._transferred(feats)
@@ -46,6 +46,16 @@ class Structure:
 
     def __hash__(self) -> int:
         return hash(type(self.shell))
+
+
+def _check_replayable(shell: VarLenBase) -> None:
+    """Refuse to wrap a graph's output in the coords that it was traced with."""
+    is_recorded = isinstance(shell, SparseBase) and shell._coordinates.is_recorded
+    if is_recorded and not (shell._framework.is_tracing() or shell._framework.is_recording()):
+        raise RuntimeError(
+            "A traced program cannot return a sparse tensor that it built, since the coords would "
+            "be those it was traced with. Return its feats and coords."
+        )
 
 
 def register_pytree(cls: type) -> None:

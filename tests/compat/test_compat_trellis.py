@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 from benchmarks.networks import ADAPTER as spconv
 from sparse3d.compat import _importer, install
+from sparse3d.compat._spconv.activation import Activation
 from support.adapting import random_coords
 from support.processes import ROOT
 from support.spconv_duplicates import crowded_input
@@ -353,3 +354,11 @@ def test_duplicates_on_the_spconv_backend_are_spconv_s(library, monkeypatch):
     assert_close(*(torch.autograd.grad(loss, theirs.features) for loss in losses))
     if library == "trellis":
         assert_close(out.dense(), expected.dense())
+
+
+def test_spconv_s_fused_activation_applies():
+    sp = installed("trellis")
+    layer, x = sp.SparseConv3d(2, 4, 3).eval(), sp.SparseTensor.full([0] * 3 + [2] * 3, (1, 2), 1)
+    expected = layer(x).feats.sigmoid()
+    layer.conv.act_type = Activation.Sigmoid
+    assert_close(layer(x).feats, expected)
