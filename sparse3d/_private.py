@@ -122,6 +122,11 @@ def register_one_leaf(
     register_pytree_flatten_spec(cls, graph_inputs)
 
 
+def is_intercepting() -> bool:
+    """Whether a dispatch mode, such as a tracer or a counter of operations, is active."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def edit_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
