@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from benchmarks.networks import ADAPTER
 from sparse3d.compat._spconv import convolution, voxels
@@ -29,12 +30,43 @@ def test_spconv_refuses_the_mistake(name):
     assert name in real_results()
 
 
-@pytest.mark.parametrize("name", REFUSED)
+# The first release ran these and was right, so they keep working: with these shapes.
+KEPT = {
+    "AddTable: nothing": (4, 1),
+    "JoinTable: nothing": (4, 1),
+    "JoinTable: channels": (4, 3),
+    "a number added": (4, 1),
+    "no samples": (0, 1),
+    "features replaced by a vector": (4,),
+    "an output shape of zero": (0, 1),
+    "a pool's output shape of zero": (0, 1),
+    "a key for two levels": None,
+    "a key for grown sites": None,
+    "an inverse of fewer rows": (4, 1),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_mistake_with_a_right_result_only_warns(name):
+    with pytest.warns(UserWarning, match="spconv refuses this"):
+        out = REFUSED[name](KIT)
+    assert getattr(out, "features", out).shape == (KEPT[name] or (len(out.indices), 1))
+
+
+@pytest.mark.parametrize("name", [name for name in REFUSED if name not in KEPT])
 def test_the_adapter_refuses_the_mistake(name):
     # PyTorch's own errors come from loading a state dict and from indexing.
     own = {"a voxel count that a pool lacks": RuntimeError, "a voxel id past the end": IndexError}
     with pytest.raises(own.get(name, (TypeError, ValueError))):
         REFUSED[name](KIT)
+
+
+@pytest.mark.slow
+def test_tensors_with_keys_reach_spawned_workers():
+    coarse = ones("SparseConv3d", 2, 2, indice_key="a")(line([0, 1, 4], [1, 2, 4]))
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "timeout": 120}
+    (x,) = DataLoader([coarse.replace_feature(coarse.features.detach())], None, **options)
+    assert values(ones("SparseInverseConv3d", 2, "a")(x)) == [3, 3, 4]
 
 
 def test_an_inverse_layer_undoes_a_transposed_one():

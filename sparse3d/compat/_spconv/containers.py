@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..._layer import Layer
+from .leniency import warn_of_refusal
 from .tensor import SparseConvTensor, check_tensor
 
 
@@ -100,7 +101,7 @@ class JoinTable(SparseModule):
     """Joins the channels of tensors with the same rows."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
-        _check_table("JoinTable", input)
+        _check_table("JoinTable", input, joins=True)
         return input[0].replace_feature(torch.cat([x.features for x in input], 1))
 
 
@@ -108,21 +109,26 @@ class AddTable(SparseModule):
     """Adds tensors with the same rows."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
-        _check_table("AddTable", input)
+        _check_table("AddTable", input, joins=False)
         return sum(input[1:], input[0])
 
 
-def _check_table(name: str, tensors: Sequence[SparseConvTensor]) -> None:
+def _check_table(name: str, tensors: Sequence[SparseConvTensor], joins: bool) -> None:
     for x in tensors:
         check_tensor(x)
     sizes = [
-        (len(x.indices), x.features.shape[1], list(x.spatial_shape), x.batch_size) for x in tensors
+        (x.features.shape[1], len(x.indices), tuple(map(int, x.spatial_shape)), x.batch_size)
+        for x in tensors
     ]
-    if len(sizes) < 2 or any(each != sizes[0] for each in sizes):
-        raise ValueError(
-            f"{name} needs two or more tensors of equal (rows, channels, spatial_shape, "
-            f"batch_size), got {sizes}. Give it branches that keep the indices."
-        )
+    if len(sizes) > 1 and len(set(sizes)) == 1:
+        return
+    message = (
+        f"{name} needs two or more tensors of equal (channels, rows, spatial_shape, batch_size), "
+        f"got {sizes}."
+    )
+    if len({each[1:] if joins else each for each in sizes}) != 1:
+        raise ValueError(f"{message} Give it branches that keep the indices.")
+    warn_of_refusal(message)
 
 
 def assign_name_for_sparse_modules(module: nn.Module) -> None:

@@ -4,6 +4,7 @@ spconv's users rebuild tensors and edit indices freely, so sets are recognised b
 """
 
 import weakref
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -90,7 +91,10 @@ class Sites:
             kept.pop(oldest, None)
 
     def __reduce__(self) -> Any:
-        indices = torch.as_tensor(self._visible_coords())
+        indices = self._visible_coords()
+        # A process that is still starting would find a temporary tensor's shared memory gone.
+        if get_spawning_popen() is None:
+            indices = torch.as_tensor(indices)
         return restore_sites, (indices, self.shape, self.rows.batch_size)
 
     def _visible_coords(self) -> Any:
@@ -98,9 +102,9 @@ class Sites:
         return coords if ndim == 3 else coords[:, _columns(ndim)]
 
 
-def restore_sites(indices: torch.Tensor, shape: Shape, batch_size: int) -> Sites:
+def restore_sites(indices: Any, shape: Shape, batch_size: int) -> Sites:
     """Rebuild the sites that a pickled tensor's `indice_dict` holds."""
-    return Sites.of_indices(indices, shape, batch_size)
+    return Sites.of_indices(torch.as_tensor(indices), shape, batch_size)
 
 
 def candidates(row_count: int) -> list[Sites]:

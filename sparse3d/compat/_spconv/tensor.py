@@ -14,6 +14,7 @@ from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._tensors import SparseTensor
 from .duplicates import to_dense
+from .leniency import warn_of_refusal
 from .sites import Sites, find, in_use
 
 
@@ -67,6 +68,8 @@ class SparseConvTensor:
         self.benchmark, self.force_algo = benchmark, force_algo
         self.benchmark_record: dict[str, Any] = {}
         grid = self._checked_grid()
+        if batch_size == 0:
+            warn_of_refusal("batch_size must be 1 or more.")
         # Held from now, since the tensor that this one is rebuilt from may soon be gone.
         self._likely = None if TORCH.is_recording() else in_use(indices, *grid)
 
@@ -95,9 +98,8 @@ class SparseConvTensor:
 
     def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
         """Other features around the same indices. If the row count changes, assign those next."""
-        TORCH.check_array("feature", feature)
-        if feature.ndim != 2:
-            raise ValueError(f"features must have shape (N, C), got {tuple(feature.shape)}.")
+        if not isinstance(feature, torch.Tensor) or feature.ndim != 2:
+            warn_of_refusal("replace_feature takes a tensor of shape (N, C).")
         twin = self.shadow_copy()
         twin._features = feature
         return twin
@@ -169,7 +171,7 @@ class SparseConvTensor:
                 f"With spatial_shape {shape}, features must be (N, C) and indices "
                 f"(N, {1 + len(shape)}); got {tuple(features.shape)} and {tuple(indices.shape)}."
             )
-        batch_size = checked_int("batch_size", self.batch_size)
+        batch_size = checked_int("batch_size", self.batch_size, 0)
         check_batch_size(batch_size)
         return shape, batch_size
 
@@ -184,5 +186,6 @@ def check_tensor(x: Any, ndim: int | None = None) -> None:
 def _features_of(operand: Any) -> Any:
     if isinstance(operand, SparseConvTensor):
         return operand.features
-    TORCH.check_array("The other operand", operand)
+    if not isinstance(operand, torch.Tensor):
+        warn_of_refusal(f"the other operand must be a tensor, got {type_name(operand)}.")
     return operand

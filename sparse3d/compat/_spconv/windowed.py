@@ -12,6 +12,7 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._tensors import SparseTensor
 from .containers import SparseModule
+from .leniency import warn_of_refusal
 from .sites import Shape, Sites, as_3d
 from .tensor import IndiceData, SparseConvTensor
 
@@ -77,7 +78,7 @@ class Windowed(SparseModule):
     ) -> SparseConvTensor:
         outputs = Sites.of_layer(result._sites, self.ndim)
         if 0 in outputs.shape:
-            raise ValueError(
+            warn_of_refusal(
                 f"spatial_shape {list(inputs.shape)} becomes {list(outputs.shape)} under "
                 f"{Windowed.extra_repr(self)}. Enlarge spatial_shape or the padding."
             )
@@ -109,11 +110,14 @@ class Windowed(SparseModule):
 
     def _check_fit(self, known: Sites, given: Sites, counts_rows: bool = True) -> None:
         if known.shape != given.shape or (counts_rows and len(known.rows) != len(given.rows)):
-            raise ValueError(
+            message = (
                 f"indice_key {self.indice_key!r} is for {len(known.rows)} rows in spatial_shape "
                 f"{list(known.shape)}, but the input has {len(given.rows)} in {list(given.shape)}. "
                 "Give each level its own key, and undo layers in reverse order."
             )
+            if known.shape != given.shape and not self.subm:
+                raise ValueError(message)
+            warn_of_refusal(message)
 
 
 @functools.lru_cache(1024)
