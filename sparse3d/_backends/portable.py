@@ -73,8 +73,8 @@ class _Portable:
 
 def _outer_sums(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """The sum over rows of the outer products of (G, rows, A) and (G, rows, B)."""
-    # A batched product with a vector adds its terms in one long chain, and `sum` does not.
-    if len(left) > 1 and 1 in (left.shape[2], right.shape[2]):
+    # A product with a vector adds its terms in one long chain, and `sum` does not.
+    if 1 in (left.shape[2], right.shape[2]):
         return (left[..., None] * right[:, :, None]).sum(1)
     return left.mT @ right
 

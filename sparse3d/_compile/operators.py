@@ -23,7 +23,8 @@ from .tracing import sites_of
 # Schemas are written out, because PyTorch 2.5 cannot infer one from `list[int]`.
 _WHERE = "Tensor coords, SymInt[] kernel, SymInt[] dilation"
 _OPTIONS: dict[str, Any] = {"mutates_args": ()}
-if hasattr(torch.Tag, "cudagraph_unsafe"):  # A replay would skip the search for the map.
+_CAN_OPT_OUT = hasattr(torch.Tag, "cudagraph_unsafe")
+if _CAN_OPT_OUT:  # A CUDA graph's replay would skip the search for the map.
     _OPTIONS["tags"] = (torch.Tag.cudagraph_unsafe,)
 
 
@@ -70,6 +71,11 @@ def submanifold_weight_gradient(
 def _plan(
     feats: torch.Tensor, coords: torch.Tensor, kernel: list[int], dilation: list[int]
 ) -> tuple[Backend, NeighbourMap]:
+    if not _CAN_OPT_OUT and feats.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} would freeze a neighbour map into a CUDA graph. "
+            'Upgrade it, or compile without mode="reduce-overhead".'
+        )
     backend, sites = backend_for(feats), sites_of(coords)
     if len(feats) != len(sites):
         raise ValueError(f"feats has {len(feats)} rows but coords has {len(sites)}.")
@@ -92,13 +98,13 @@ def _weight_gradient_shape(outputs: torch.Tensor, inputs: torch.Tensor, *rest: A
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    feats, weight, _, coords, *ctx.geometry, ctx.backwards = inputs
+    feats, weight, _, coords, *ctx.sizes, ctx.backwards = inputs
     ctx.save_for_backward(feats, weight, coords)
 
 
-def _multiply_on(coords: torch.Tensor, geometry: Any) -> Multiply:
+def _multiply_on(coords: torch.Tensor, sizes: Any) -> Multiply:
     return lambda feats, weight, backwards: submanifold_product(
-        feats, weight, None, coords, *geometry, backwards
+        feats, weight, None, coords, *sizes, backwards
     )
 
 
@@ -106,21 +112,21 @@ def _product_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
     (feats, weight, coords), needed = ctx.saved_tensors, ctx.needs_input_grad
 
     def weight_gradient(targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
-        return submanifold_weight_gradient(targets, sources, coords, *ctx.geometry, weight.shape[0])
+        return submanifold_weight_gradient(targets, sources, coords, *ctx.sizes, weight.shape[0])
 
-    products = _multiply_on(coords, ctx.geometry), weight_gradient
+    products = _multiply_on(coords, ctx.sizes), weight_gradient
     grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
     return *grads, grad.sum(0) if needed[2] else None, *[None] * 4
 
 
 def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.geometry = inputs[3:5]
+    ctx.sizes = inputs[3:5]
 
 
 def _weight_gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     outputs, inputs, coords = ctx.saved_tensors
-    multiply, needed = _multiply_on(coords, ctx.geometry), ctx.needs_input_grad
+    multiply, needed = _multiply_on(coords, ctx.sizes), ctx.needs_input_grad
     return *pull_back_weight_gradient(multiply, outputs, inputs, grad, needed), *[None] * 4
 
 

@@ -6,6 +6,7 @@ import torch
 
 import sparse3d
 from benchmarks.workloads import sphere_shell
+from sparse3d._compile import operators
 from support.frontends import DEVICE, Torch
 from support.oracle import assert_accurate, check_layer, line, random_sites
 from support.processes import run_python
@@ -183,6 +184,15 @@ def test_compiled_code_follows_new_sites_of_the_same_size(device, mode):
             out, grads = fe.vjp(lambda feats, f=function, x=x: f(x.replace(feats)).feats, [x.feats])
             results.append([each.clone() for each in (out, *grads)])
         torch.testing.assert_close(*results)
+
+
+def test_an_older_pytorch_may_not_capture_the_operators(monkeypatch):
+    monkeypatch.setattr(operators, "_CAN_OPT_OUT", False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    x = fe.sparse([1], line(0))
+    with pytest.raises(RuntimeError, match="would freeze a neighbour map"):
+        weight, sizes = x.feats.view(1, 1, 1, 1), [1, 1, 1]
+        operators.submanifold_product(x.feats, weight, None, x.coords, sizes, sizes, False)
 
 
 def test_a_step_on_cached_maps_replays_from_a_cuda_graph(network):

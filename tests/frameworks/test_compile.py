@@ -46,6 +46,7 @@ def results(function, model, x):
 
 
 @pytest.mark.parametrize("kernel", [[3, 3, 3], [2, 1, 3]])
+@pytest.mark.slow
 def test_opcheck(backend, kernel):
     x, operators = cloud(30), torch.ops.sparse3d
     where = x.coords, kernel, [1, 2, 1]
@@ -77,6 +78,7 @@ def test_the_operators_have_right_derivatives(backwards):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("built", ["outside", "inside"])
+@pytest.mark.slow
 def test_a_submanifold_stack_is_one_graph_for_every_size(searches, built, dtype):
     model = stack()
 
@@ -103,6 +105,7 @@ def test_a_submanifold_stack_is_one_graph_for_every_size(searches, built, dtype)
 
 
 @pytest.mark.parametrize("layer", [sparse3d.SparseReLU(), sparse3d.SparseConv3d(4, 4, 3)])
+@pytest.mark.slow
 def test_one_graph_is_made_or_refused_with_the_remedy(layer):
     compiled, x = torch.compile(layer, backend="aot_eager", fullgraph=True), cloud(20)
     if not TRACES_TENSORS:
@@ -112,6 +115,7 @@ def test_one_graph_is_made_or_refused_with_the_remedy(layer):
         assert_close(compiled(x).feats, layer(x).feats)
 
 
+@pytest.mark.slow
 def test_compiled_code_assigns_feats_and_keeps_a_users_attributes():
     def doubled(x):
         y = x.replace(x.feats)
@@ -131,6 +135,7 @@ def test_the_operators_stay_out_of_cuda_graphs_where_pytorch_can_be_told():
         assert wanted <= set(operator.default.tags)
 
 
+@pytest.mark.slow
 def test_compiled_code_sees_other_coords_and_shares_eager_maps(searches):
     model = stack()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=TRACES_TENSORS, dynamic=True)
@@ -144,6 +149,7 @@ def test_compiled_code_sees_other_coords_and_shares_eager_maps(searches):
         compiled(x)
 
 
+@pytest.mark.slow
 def test_a_compiled_unet_is_right_on_new_clouds():
     model = sparse3d.SparseUNet(4, 2, (4, 8))
     compiled = torch.compile(model, backend="aot_eager", dynamic=True)
@@ -153,6 +159,7 @@ def test_a_compiled_unet_is_right_on_new_clouds():
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
+@pytest.mark.slow
 def test_inductor_under_autocast():
     model, x = stack(), cloud(60)
     compiled = torch.compile(model, fullgraph=TRACES_TENSORS, dynamic=True)

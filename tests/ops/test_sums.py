@@ -200,7 +200,7 @@ CASES = {
     "attention from many queries": attention(N, 3),
     "attention to many keys": attention(3, N),
     "convolution": convolution(3),
-    "convolution to one channel": convolution(1)._replace(has_kernels=False),
+    "convolution to one channel": convolution(1),
     "depthwise convolution": convolution(C, C),
     "a factor for each sample": Case(
         lambda fe, x, v: (cloud(fe, x) * v).feats, lambda x, v: x * spread(v), [ROWS, (2, C)]
