@@ -82,9 +82,14 @@ def normalisation(groups, eps):
     groups = torch.as_tensor(np.array(groups))
     counts = torch.bincount(groups.flatten())
 
-    def mean(values):
+    def rough_mean(values):
         sums = values.new_zeros(len(counts)).index_add(0, groups.flatten(), values.flatten())
         return sums[groups] / counts[groups]
+
+    def mean(values):
+        # Added one by one, half a million terms lose more digits than the product may.
+        rough = rough_mean(values).detach()
+        return rough + rough_mean(values - rough)
 
     def scale(feats):
         return (mean((feats - mean(feats)) ** 2) + eps) ** -0.5
