@@ -23,6 +23,7 @@ from . import (
     starts,
     tensor_steps,
 )
+from .known_faults import without_known_faults
 from .program import COTANGENTS, DTYPES, Program, Unsuitable
 
 # From its tenth example on, Hypothesis mostly runs near copies of earlier ones.
@@ -51,7 +52,8 @@ def _rule_of(name, weights):
             for attempt in range(ATTEMPTS):
                 p.begin_step(f"{step.__name__} {seed.hex()} {place} {attempt}", autocast, place > 0)
                 with contextlib.suppress(Unsuitable):
-                    p.add(step(p), backend, penalty)
+                    drawn = step(p)
+                    p.add(drawn, backend, without_known_faults(drawn, autocast, penalty))
                     break
 
     take.__name__ = name
