@@ -80,6 +80,8 @@ class _Mlx(Framework):
         if on_cpu() or dtype == mx.float16:
             q, k, v = map(self.widened, (q, k, v))
         scale = q.shape[-1] ** -0.5
+        if q.dtype == mx.float64:  # MLX would round the scale to float32.
+            q, scale = q * from_numpy(np.array(scale)), 1.0
         if on_cpu() and max(q.shape[2], k.shape[2]) > 2 * _CHAIN:
             scores = self._product(q * scale, k.swapaxes(2, 3))
             scores = scores if mask is None else mx.where(mask, scores, -mx.inf)

@@ -154,3 +154,25 @@ def test_sync_batch_norm_conversion(x):
     norm = nn.SyncBatchNorm.convert_sync_batchnorm(sparse3d.SparseBatchNorm(1)).to(x.device)
     assert isinstance(norm.bn, nn.SyncBatchNorm)
     assert values(norm.eval()(x)) == pytest.approx([1, 2, 4], 1e-4)
+
+
+def test_every_modules_class_can_be_swapped_as_fsdp_does():
+    class Wrapper:
+        pass
+
+    members = [
+        getattr(api, name) for api in (sparse3d, sparse3d.transformer) for name in api.__all__
+    ]
+    kinds = [each for each in members if isinstance(each, type) and issubclass(each, nn.Module)]
+    assert sparse3d.SparseUNet in kinds
+    for kind in kinds:
+        module = object.__new__(kind)
+        module.__class__ = type("Wrapped", (Wrapper, kind), {})
+        assert isinstance(module, Wrapper)
+
+
+def test_attention_with_no_keys_follows_autocast(device):
+    q, kv = (sparse3d.VarLenTensor(torch.ones(s, device=device)) for s in [(3, 1, 8), (0, 2, 1, 8)])
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        out = sparse3d.sparse_scaled_dot_product_attention(q, kv)
+    assert (out.dtype, out.feats.count_nonzero()) == (torch.bfloat16, 0)

@@ -91,3 +91,11 @@ def test_no_kernel_is_handed_a_tensor_without_memory(monkeypatch):
     with fe.use_backend("portable"):
         test_a_gradient_penalty_on_an_l1_loss("cpu", False)
     assert addresses and all(addresses)
+
+
+def test_float64_attention_keeps_every_digit(fe):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 5, 1, 3))
+    weights = np.exp(q[0, :, 0] @ k[0, :, 0].T / np.sqrt(3))
+    out = fe.sparse_scaled_dot_product_attention(*map(fe.array, (q, k, v)))
+    expected = weights @ v[0, :, 0] / weights.sum(1, keepdims=True)
+    np.testing.assert_allclose(fe.numpy(out)[0, :, 0], expected, rtol=0, atol=1e-14)

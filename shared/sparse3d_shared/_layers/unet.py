@@ -6,10 +6,12 @@ from typing import Any, ClassVar, Generic
 
 from .._core.checks import checked_int
 from .._tensors.sparse import Self as Sparse
+from .layer import SparseLayer
 from .parts import Parts
 
 
-class UNetBase(Generic[Sparse]):
+# FSDP cannot swap the class of a module whose first base is `Generic`.
+class UNetBase(SparseLayer, Generic[Sparse]):
     """A residual U-Net with batch norm, whose output lies on its input's sites.
 
     A stem leads to the first width. Each further level is entered by a kernel-2, stride-2

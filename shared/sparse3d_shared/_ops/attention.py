@@ -115,7 +115,10 @@ def _attend(
     if not plan.batches:
         # Sums over nothing keep the operands in the graph, so their gradients are zeros, not None.
         nothing = query[:0].sum() + key[:0].sum() + value[:0].sum()
-        return framework.zeros((query.shape[0], *row_shape), value) + nothing
+        probe = framework.zeros((1, 1, 1, 8), value)  # Shows the dtype that autocast would give.
+        dtype = framework.attend([(probe, probe, probe, None)])[0].dtype
+        zeros = framework.zeros((query.shape[0], *row_shape), value)
+        return framework.astype(zeros + nothing, dtype)
 
     def on_device(name: str, array: Any) -> Array:
         return None if array is None else cached_array(framework, plan, name, query, lambda: array)
