@@ -23,7 +23,6 @@ from . import (
     starts,
     tensor_steps,
 )
-from .known_faults import without_known_faults
 from .program import COTANGENTS, DTYPES, Program, Unsuitable
 
 # From its tenth example on, Hypothesis mostly runs near copies of earlier ones.
@@ -52,8 +51,7 @@ def _rule_of(name, weights):
             for attempt in range(ATTEMPTS):
                 p.begin_step(f"{step.__name__} {seed.hex()} {place} {attempt}", autocast, place > 0)
                 with contextlib.suppress(Unsuitable):
-                    drawn = step(p)
-                    p.add(drawn, backend, without_known_faults(drawn, autocast, penalty))
+                    p.add(step(p), backend, penalty)
                     break
 
     take.__name__ = name
