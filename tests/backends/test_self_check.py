@@ -32,6 +32,7 @@ def cpu(fe, monkeypatch):
     return import_module(f"{fe.api.__name__}._backends.cpu")
 
 
+@pytest.mark.slow
 def test_a_sound_install_passes(fe, run):
     status, report = run()
     assert status == 0, report

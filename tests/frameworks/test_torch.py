@@ -31,6 +31,7 @@ def values(x):
     return x.feats.flatten().tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "stride"),
     [pytest.param((3, 1, 3), 1, marks=pytest.mark.slow), ((2, 2, 1), 1), ((3, 2, 1), 2)],

@@ -65,6 +65,7 @@ def run(fe, step, h, x, count):
     return h
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_memory_is_flat_once_the_sites_stop_changing(fe, name):
     x = start(fe)

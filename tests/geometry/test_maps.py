@@ -52,6 +52,7 @@ def tables(ops, search, coords, geometry):
     return [HOST.adopt(array) for array in arrays]
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @settings(max_examples=150)
 @given(site_arrays(), geometries(), FAR)

@@ -40,6 +40,7 @@ def test_sizes_around_the_tiles(fe, rows, channels, dtype):
     check_layer(fe, coords, channels, 3, dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [slow("submanifold"), "halving"])
 def test_enough_rows_for_several_chunks_and_threads(fe, name):
     kernel, geometry = GEOMETRIES[name]
@@ -55,6 +56,7 @@ def test_groups(fe, channels, groups, inverse):
     check_layer(fe, coords, channels, 2, inverse, groups=groups, stride=2)
 
 
+@pytest.mark.slow
 @given(site_arrays(), geometries(), st.booleans(), st.booleans())
 def test_any_sites_and_geometry(fe, coords, geometry, inverse, declared):
     kernel, options = geometry

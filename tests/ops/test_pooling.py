@@ -98,6 +98,7 @@ def test_sums_of_integers_have_one_dtype_however_many_rows_meet(fe, dtype):
             assert (total.dtype, sum(fe.list(total))) == (expected.dtype, expected.item())
 
 
+@pytest.mark.slow
 def test_threads_and_chunks_change_nothing():
     coords = random_sites(np.random.default_rng(0), 30000, (30, 30, 30))
     fe, threads, results = front_end("torch"), torch.get_num_threads(), []

@@ -24,6 +24,7 @@ def check_blocks(blocks, filename):
     assert any(kind.__module__.startswith("sparse3d") for kind in kinds), "nothing is built"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
