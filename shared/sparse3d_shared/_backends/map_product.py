@@ -11,7 +11,7 @@ from .._core.plan_ops import PlanArray
 from .._geometry.neighbours import NeighbourMap, NeighbourTable
 from .choice import Backend
 
-# Up to 3x3x3, one launch over the whole table is faster than several and a reordering.
+# An estimate: up to 3x3x3, a whole table should cost less than several launches and a reordering.
 _MOST_WHOLE_TAPS = 27
 _BUNDLE_TAPS = 16
 
@@ -25,7 +25,7 @@ def multiply_over(
     neighbours: NeighbourMap,
 ) -> Array:
     table = neighbours.table
-    if not (neighbours.backwards and _is_bundled(table)):
+    if not is_bundled(neighbours):
         return backend.gather_multiply(feats, weight, bias, *neighbours.gathering())
     bundles, places = table.cache.get_or_build("bundles", lambda: _bundles(table))
     parts = [
@@ -38,13 +38,14 @@ def multiply_over(
 
 def prepare(neighbours: NeighbourMap) -> int:
     """Build the table that `multiply_over` will read, if it is one. Returns the result's rows."""
-    if neighbours.backwards and _is_bundled(neighbours.table):
+    if is_bundled(neighbours):
         return neighbours.table.source_count
     return neighbours.gathering()[0].target_count
 
 
-def _is_bundled(table: NeighbourTable) -> bool:
-    return table.disjoint and table.taps > _MOST_WHOLE_TAPS
+def is_bundled(neighbours: NeighbourMap) -> bool:
+    table = neighbours.table
+    return neighbours.backwards and table.disjoint and table.taps > _MOST_WHOLE_TAPS
 
 
 def _bundles(table: NeighbourTable) -> tuple[list[tuple[slice, NeighbourTable]], PlanArray]:
