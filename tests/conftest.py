@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -6,6 +9,10 @@ from sparse3d_shared._geometry.neighbours import NeighbourTable
 from support.frontends import DEVICE, INTERPRETED, ON_GPU, front_end
 
 pytest.register_assert_rewrite("support.accuracy_cases")
+
+# Neither the tests nor the processes that they start see what the user has tuned.
+_NOTHING_TUNED = tempfile.TemporaryDirectory(prefix="sparse3d-")
+os.environ["SPARSE3D_CACHE_DIR"] = _NOTHING_TUNED.name
 
 settings.register_profile(
     "seeded",
