@@ -127,6 +127,11 @@ def is_intercepting() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def stall_cuda_stream(cycles: int) -> None:
+    """Keep the current stream busy for so many of the card's clock cycles. The host goes on."""
+    torch.cuda._sleep(cycles)
+
+
 def edit_count(tensor: torch.Tensor) -> int:
     return tensor._version
 

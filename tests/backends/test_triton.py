@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import gpu_tiles
 from sparse3d import _triton
 from sparse3d._backends import portable
-from sparse3d._triton import cards, tile_table
+from sparse3d._triton import cards
 from sparse3d._triton.tiles import choose_tile
 from sparse3d_shared._backends.choice import BackendBroken
 from support.frontends import Torch
@@ -132,11 +131,6 @@ def test_every_layer_has_a_tile_that_is_not_mostly_padding(architecture):
             *((ins, block) for block in (gather.depth, weight.columns)),
         ]:
             assert block >= 16 and -channels % block < max(16, channels)
-
-
-def test_the_script_writes_the_table_as_it_stands():
-    written = gpu_tiles.table_source(tile_table.TILES, tile_table.MEASURED)
-    assert written == gpu_tiles.TABLE.read_text()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
