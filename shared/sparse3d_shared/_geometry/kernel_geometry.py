@@ -2,11 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.checks import MAX_TAPS, Triple, checked_triple
+from .._core.plan_ops import PlanArray
 
 UNIT: Triple = (1, 1, 1)
+
+
+class Reader(NamedTuple):
+    """Along one axis, for every input: an output cell, its tap, and whether that reads it."""
+
+    cells: PlanArray
+    taps: PlanArray
+    exists: PlanArray
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,28 @@ class KernelGeometry:
     @property
     def is_disjoint(self) -> bool:
         """Whether no input lies in the windows of two outputs."""
-        return all(k <= s // math.gcd(s, d) for k, s, _, d in self.axes())
+        return self.most_readers == 1
+
+    @property
+    def most_readers(self) -> int:
+        """How many outputs' windows can hold one input."""
+        return math.prod(-(-k // (s // math.gcd(s, d))) for k, s, _, d in self.axes())
+
+    def readers(self, axis: int, cells: PlanArray) -> list[Reader]:
+        """The outputs that may read these int64 input cells."""
+        kernel, stride, padding, dilation = self.axes()[axis]
+        # The taps that solve `output * stride + tap * dilation = cell + padding` have a period.
+        common = math.gcd(stride, dilation)
+        period = stride // common
+        shifted = cells + padding
+        reduced = shifted // common
+        solvable = reduced * common == shifted
+        first_tap = (reduced - reduced // period * period) * pow(dilation // common, -1, period)
+        first_tap -= first_tap // period * period
+        return [
+            Reader((shifted - tap * dilation) // stride, tap, solvable & (tap < kernel))
+            for tap in (first_tap + skipped for skipped in range(0, kernel, period))
+        ]
 
     def axes(self) -> list[tuple[int, int, int, int]]:
         """(kernel, stride, padding, dilation) along x, y and z."""

@@ -1,5 +1,6 @@
 """Neighbour tables, and the plain search that fills them."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +9,14 @@ from .._core.cache import Cache
 from .._core.plan_ops import PlanArray, PlanOps
 from .kernel_geometry import KernelGeometry
 from .keys import SiteIndex
+from .pairs import Pairs, search_pairs
 
 # (sources, targets, geometry), both non-empty, to the int32 entries of a NeighbourTable.
 Search = Callable[[SiteIndex, SiteIndex, KernelGeometry], PlanArray]
+
+# Estimates: up to 3x3x3, or with more than one slot in 32 filled, a whole table should cost less
+# than several launches and a reordering.
+MOST_WHOLE_TAPS, _MOST_SLOTS_PER_PAIR = 27, 32
 
 
 class NeighbourTable:
@@ -22,14 +28,14 @@ class NeighbourTable:
         entries: PlanArray,
         source_count: int,
         symmetric: bool = False,
-        disjoint: bool = False,
+        most_readers: int | None = None,
     ) -> None:
         self.ops = ops
         self.entries = entries
         self.target_count, self.taps = entries.shape
         self.source_count = source_count
         self.symmetric = symmetric  # Its transpose is itself with the taps reversed.
-        self.disjoint = disjoint  # A source appears once at most in the whole table.
+        self.most_readers = most_readers or self.taps  # How often one source can appear.
         self.cache = Cache()  # For what backends derive. Nothing in it may refer to this table.
 
     @classmethod
@@ -37,12 +43,21 @@ class NeighbourTable:
         cls, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry, search: Search
     ) -> "NeighbourTable":
         ops, source_count, target_count = sources.ops, len(sources.keys), len(targets.keys)
+        taps, readers = geometry.taps, geometry.most_readers
+        is_thin = 0 < source_count * readers * _MOST_SLOTS_PER_PAIR < target_count * taps
+        if is_thin and taps > MOST_WHOLE_TAPS:
+            return ListedTable(sources, targets, geometry)
         if source_count and target_count:
             entries = search(sources, targets, geometry)
         else:
-            entries = ops.full((target_count, geometry.taps), -1, "int32")
+            entries = ops.full((target_count, taps), -1, "int32")
         symmetric = sources is targets and geometry.is_centred
-        return cls(ops, entries, source_count, symmetric, geometry.is_disjoint)
+        return cls(ops, entries, source_count, symmetric, readers)
+
+    def pairs(self) -> Pairs:
+        flat = self.entries.reshape(-1)
+        slots = self.ops.nonzero(flat >= 0)
+        return Pairs.at(self.ops, slots, self.taps, flat[slots])
 
     def transposed(self) -> "NeighbourTable":
         return self.cache.get_or_build("transposed", self._transpose)
@@ -61,12 +76,36 @@ class NeighbourTable:
         return NeighbourTable(ops, entries[:-1], self.target_count)
 
 
+class ListedTable(NeighbourTable):
+    """A table that would be nearly empty, so it keeps only its pairs."""
+
+    def __init__(self, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> None:
+        self.ops, self.symmetric, self.cache = sources.ops, False, Cache()
+        self.target_count, self.source_count = len(targets.keys), len(sources.keys)
+        self.taps, self.most_readers = geometry.taps, geometry.most_readers
+        self._pairs = search_pairs(sources, targets, geometry)
+
+    def pairs(self) -> Pairs:
+        return self._pairs
+
+    @functools.cached_property
+    def entries(self) -> PlanArray:
+        targets, taps, sources = self._pairs
+        entries = self.ops.full((self.target_count, self.taps), -1, "int32")
+        entries[targets, taps] = sources
+        return entries
+
+
 @dataclass(frozen=True, eq=False)
 class NeighbourMap:
     """A table with a direction: from its sources to its targets, or back."""
 
     table: NeighbourTable
     backwards: bool = False
+
+    @property
+    def result_count(self) -> int:
+        return self.table.source_count if self.backwards else self.table.target_count
 
     def reversed(self) -> "NeighbourMap":
         return NeighbourMap(self.table, not self.backwards)

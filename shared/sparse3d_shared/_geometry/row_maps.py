@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from .._core.cache import Cache
 from .._core.plan_ops import PlanArray, PlanOps
-from .neighbours import NeighbourTable
+from .neighbours import ListedTable, NeighbourTable
 
 
 class RowMap:
@@ -40,9 +40,13 @@ class RowMap:
     @classmethod
     def of_table(cls, table: NeighbourTable) -> "RowMap":
         def build() -> RowMap:
-            present = table.entries >= 0
-            starts = offsets(table.ops, present.sum(1))
-            return cls(table.ops, starts, table.entries[present], table.source_count)
+            if isinstance(table, ListedTable):
+                targets, _, sources = table.pairs()
+                counts = table.ops.bincount(targets, table.target_count)
+            else:
+                present = table.entries >= 0
+                counts, sources = present.sum(1), table.entries[present]
+            return cls(table.ops, offsets(table.ops, counts), sources, table.source_count)
 
         return table.cache.get_or_build("row map", build)
 

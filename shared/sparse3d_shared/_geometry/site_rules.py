@@ -127,17 +127,7 @@ class Covering(SiteRule):
         return -((dilation * (kernel - 1) - low - padding) // stride), (high + padding) // stride
 
     def _candidates(self, axis: int, cells: PlanArray) -> _Candidates:
-        kernel, stride, padding, dilation = self.geometry.axes()[axis]
-        # The taps that solve `output * stride + tap * dilation = cell + padding` have a period.
-        common = math.gcd(stride, dilation)
-        period = stride // common
-        shifted = cells + padding
-        reduced = shifted // common
-        solvable = reduced * common == shifted
-        first_tap = (reduced - reduced // period * period) * pow(dilation // common, -1, period)
-        first_tap -= first_tap // period * period
-        taps = (first_tap + skipped for skipped in range(0, kernel, period))
-        return [((shifted - tap * dilation) // stride, solvable & (tap < kernel)) for tap in taps]
+        return [(reader.cells, reader.exists) for reader in self.geometry.readers(axis, cells)]
 
 
 @dataclass(frozen=True)
