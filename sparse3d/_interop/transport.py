@@ -67,7 +67,7 @@ def _send_coordinates(coordinates: Coordinates) -> Any:
     declared = coordinates.batch_size, coordinates.extent, coordinates.min_batch_size
     try:
         sites = coordinates.sites()
-        stored = store_sites(NUMPY, sites, None)
+        stored = store_sites(NUMPY, sites, None, trusted=True)
     except _BAD_INPUT:
         return _receive_unchecked, (coordinates._coords, *declared)
     buffers: list[pickle.PickleBuffer] = []

@@ -29,6 +29,11 @@ DAMAGE = {
     "the batch size": lambda fe, state: state["sites"].update(batch_size=-1),
     "the extent": lambda fe, state: state["sites"].update(extent=(4, 4)),
     "the scale": lambda fe, state: state.update(scale=["0", "1", "1"]),
+    "an infinite scale": lambda fe, state: state.update(scale=["1/0", "1", "1"]),
+    "an unknown rule": lambda fe, state: state["sites"]["link"].update(rule="other"),
+    "a link to itself": lambda fe, state: state["sites"]["link"].update(parent=state["sites"]),
+    "a lost parent": lambda fe, state: state["sites"]["link"].update(parent="earlier"),
+    "the row count": lambda fe, state: state.update(feats=state["feats"][1:]),
     "the features": lambda fe, state: state.update(feats=state["feats"].sum()),
 }
 
@@ -64,3 +69,14 @@ def test_a_link_to_an_adapters_duplicates_opens(fe):
     parent.update(coords=fe.array(line(0, 5, 0)))
     twin.__setstate__(state)
     assert fe.list(fe.SparseUpsample(2)(pickle.loads(pickle.dumps(twin)))) == [1, 2, 1]
+
+
+@pytest.mark.parametrize(("links", "version"), [(63, 1), (64, 2)])
+def test_only_what_the_first_release_cannot_read_has_a_new_format(fe, links, version):
+    x = fe.sparse([1], line(0))
+    for _ in range(links):
+        x = fe.SparseDownsample(1)(x)
+    state, twin = x.__getstate__(), object.__new__(type(x))
+    assert (state["format"], "earlier" in state["sites"]) == (version, version == 2)
+    twin.__setstate__(state)
+    assert len(twin._sites.lineage()) == links + 1

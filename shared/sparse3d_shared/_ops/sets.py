@@ -11,12 +11,12 @@ from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
 from .._geometry.families import derived_cache
 from .._geometry.keys import SiteIndex
+from .._geometry.merges import Merge
 from .._geometry.row_maps import RowMap
 from .._geometry.sites import SiteSet, largest_extent
 from .._tensors.coordinates import check_coords, int32_coords
 from .._tensors.sparse import Self, SparseBase
 from .._tensors.storage import store_scale
-from .merging import Merge
 
 
 @untraced

@@ -10,9 +10,10 @@ from .._core.framework import NUMPY, Array, Framework
 from .._core.plan_ops import PlanArray, PlanOps
 from .._core.tracing import untraced
 from .._geometry.keys import check_int32_range
+from .._geometry.merges import Merge
 from .._geometry.sites import SiteSet
 from .._tensors.coordinates import int32_coords
-from .merging import MERGES, Merge, check_one_row_each
+from .merging import MERGES, check_one_row_each, merge_feats
 
 
 @untraced
@@ -50,7 +51,7 @@ def voxelize_points(
         if isinstance(feats, np.ndarray) and framework is not NUMPY:
             merged = _merge_from_numpy(framework, merge, feats, reduce, like)
         else:
-            merged = merge.apply(framework, feats, reduce)
+            merged = merge_feats(framework, merge, feats, reduce)
     return merged, merge.sites, framework.from_plan(merge.site_of_row, like)
 
 
@@ -60,8 +61,12 @@ def _merge_from_numpy(
     """As float32, unless that would change the sum or maximum of integers."""
     xp = framework.xp
     if not NUMPY.is_integer(feats) or feats.max(initial=0) >= 2**63:
-        return merge.apply(framework, framework.from_plan(feats.astype(np.float32), like), reduce)
-    merged = merge.apply(framework, framework.from_plan(feats.astype(np.int64), like), reduce)
+        return merge_feats(
+            framework, merge, framework.from_plan(feats.astype(np.float32), like), reduce
+        )
+    merged = merge_feats(
+        framework, merge, framework.from_plan(feats.astype(np.int64), like), reduce
+    )
     rounded = framework.astype(merged, xp.float32)
     is_exact = reduce == "mean" or bool((framework.astype(rounded, xp.int64) == merged).all())
     return rounded if is_exact else merged

@@ -13,7 +13,15 @@ from .._geometry.sites import SiteSet, largest_extent
 from .coordinates import Coordinates, check_coords, int32_coords
 from .dense import box_coords, from_grid, to_grid
 from .sample_math import split_samples
-from .storage import FORMAT, Scale, check_format, load_scale, load_sites, store_scale, store_sites
+from .storage import (
+    Scale,
+    check_format,
+    format_of,
+    load_scale,
+    load_sites,
+    store_scale,
+    store_sites,
+)
 from .varlen import VarLenBase
 
 Self = TypeVar("Self", bound="SparseBase[Any]")
@@ -182,21 +190,18 @@ class SparseBase(VarLenBase[A]):
         return self._coordinates.sites().batch_size
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "feats": self._feats,
-            "scale": store_scale(self._scale),
-            "sites": store_sites(self._framework, self._sites, self._feats),
-        }
+        sites = store_sites(self._framework, self._sites, self._feats)
+        scale = store_scale(self._scale)
+        return {"format": format_of(sites), "feats": self._feats, "scale": scale, "sites": sites}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state)
         self._check_feats(state["feats"])
+        sites = load_sites(self._framework, state["sites"])
+        _check_same_rows(state["feats"].shape[0], len(sites))
         self._feats = state["feats"]
         self._scale = load_scale(state["scale"])
-        self._coordinates = Coordinates.on(
-            self._framework, load_sites(self._framework, state["sites"])
-        )
+        self._coordinates = Coordinates.on(self._framework, sites)
 
     @property
     @untraced

@@ -4,10 +4,10 @@ import dataclasses
 from fractions import Fraction
 from typing import Any
 
-from .._core.checks import check_batch_size, checked_int, checked_triple
+from .._core.checks import check_batch_size, check_choice, checked_int, checked_triple
 from .._core.framework import Array, Framework
 from .._geometry.kernel_geometry import KernelGeometry
-from .._geometry.keys import Box
+from .._geometry.merges import merge_if_repeated
 from .._geometry.site_rules import RULES
 from .._geometry.sites import Link, SiteSet
 from .coordinates import check_coords, int32_coords
@@ -15,16 +15,22 @@ from .coordinates import check_coords, int32_coords
 FORMAT = 1
 # A set holds its parent's record, and pickle and JSON recurse over that. After this many, the
 # parent is named by _EARLIER, and stands last in the outermost record's list of that name.
+# That list is all that the long format adds, so other tensors stay readable by the first release.
+_LONG_FORMAT = 2
 _MOST_NESTED, _EARLIER = 64, "earlier"
 
 Scale = tuple[Fraction, ...]
 
 
+def format_of(stored_sites: dict[str, Any]) -> int:
+    return _LONG_FORMAT if _EARLIER in stored_sites else FORMAT
+
+
 def check_format(state: dict[str, Any]) -> None:
-    if state.get("format") != FORMAT:
+    if state.get("format") not in (FORMAT, _LONG_FORMAT):
         raise ValueError(
             f"This tensor was stored in format {state.get('format')!r}, and this version reads "
-            f"format {FORMAT}. Upgrade sparse3d-conv."
+            f"formats {FORMAT} and {_LONG_FORMAT}. Upgrade sparse3d-conv."
         )
 
 
@@ -33,11 +39,19 @@ def store_scale(scale: Any) -> list[str]:
 
 
 def load_scale(stored: list[str]) -> Scale:
-    return tuple(Fraction(factor) for factor in stored)
+    try:
+        return tuple(Fraction(factor) for factor in stored)
+    except ArithmeticError as error:
+        raise ValueError(f"The stored scale must hold finite numbers, got {stored}.") from error
 
 
-def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, Any]:
-    """A set with its ancestors and user entries. Maps are left out and rebuilt when needed."""
+def store_sites(
+    framework: Framework, sites: SiteSet, like: Array, trusted: bool = False
+) -> dict[str, Any]:
+    """A set with its ancestors and user entries. Maps are left out and rebuilt when needed.
+
+    Unless `trusted`, each array has a checksum.
+    """
     record: Any = None
     earlier, arrays = [], {}
     for depth, each in enumerate(sites.lineage()):
@@ -45,16 +59,15 @@ def store_sites(framework: Framework, sites: SiteSet, like: Array) -> dict[str, 
             earlier.append(record)
             record = _EARLIER
         if id(each.coords) not in arrays:  # Ancestors on the same sites share one array.
-            arrays[id(each.coords)] = framework.storable(each.ops.copy(each.coords), like)
-        record = _record(each, arrays[id(each.coords)], record)
+            stored = {"coords": framework.storable(each.ops.copy(each.coords), like)}
+            arrays[id(each.coords)] = stored if trusted else stored | {"checksum": _checksum(each)}
+        record = arrays[id(each.coords)] | _record(each, record)
     return record | {_EARLIER: earlier} if earlier else record
 
 
-def _record(sites: SiteSet, coords: Array, parent: Any) -> dict[str, Any]:
+def _record(sites: SiteSet, parent: Any) -> dict[str, Any]:
     link = sites.link
     return {
-        "coords": coords,
-        "checksum": _checksum(sites),
         "batch_size": sites.batch_size,
         "extent": sites.extent,
         "user_entries": [
@@ -74,35 +87,52 @@ def _record(sites: SiteSet, coords: Array, parent: Any) -> dict[str, Any]:
 
 def load_sites(framework: Framework, stored: dict[str, Any], trusted: bool = False) -> SiteSet:
     """Unless `trusted`, each link must lead to the stored sites: kernels index by it unchecked."""
-    records, earlier = [stored], list(stored.get(_EARLIER, ()))
-    while (link := records[-1]["link"]) is not None:
-        records.append(earlier.pop() if link["parent"] == _EARLIER else link["parent"])
     sites: Any = None
-    for record in reversed(records):
-        sites = _loaded(framework, record, sites)
+    arrays: dict[int, SiteSet] = {}
+    for record in _records(stored):
+        if id(record["coords"]) not in arrays:
+            arrays[id(record["coords"])] = _loaded_coords(framework, record)
+        sites = _loaded(record, arrays[id(record["coords"])], sites)
         if sites.link is not None and not trusted:
             _adopt_checked_child(sites, sites.link)
     return sites
 
 
-def _loaded(framework: Framework, record: dict[str, Any], parent: SiteSet) -> SiteSet:
-    coords, link, extent = record["coords"], record["link"], record["extent"]
+def _records(stored: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each set's record, earliest first."""
+    record, records, earlier = stored, {id(stored): stored}, list(stored.get(_EARLIER, ()))
+    while (link := record["link"]) is not None:
+        record = earlier.pop() if link["parent"] == _EARLIER and earlier else link["parent"]
+        if not isinstance(record, dict) or id(record) in records:
+            raise ValueError("A stored link leads to no earlier sites. Copy or save it again.")
+        records[id(record)] = record
+    return list(records.values())[::-1]
+
+
+def _loaded_coords(framework: Framework, record: dict[str, Any]) -> SiteSet:
+    coords = record["coords"]
     check_coords(framework, coords)
-    batch_size = checked_int("The stored batch size", record["batch_size"], 0, 2**63)
-    check_batch_size(batch_size)
-    if extent is not None:
-        extent = checked_triple("The stored spatial_shape", extent, 0, 2**63)
-    if link is not None:
-        sizes = (link["window"][name] for name in ("kernel", "stride", "padding", "dilation"))
-        link = Link(parent, RULES[link["rule"]](KernelGeometry.strided(*sizes)), link["indice_key"])
     ops = framework.plan_ops(coords)
-    private = ops.copy(framework.to_plan(int32_coords(framework, coords)))
-    sites = SiteSet(ops, private, batch_size, extent, link)
+    sites = SiteSet(ops, ops.copy(framework.to_plan(int32_coords(framework, coords))))
     if "checksum" in record and record["checksum"] != _checksum(sites):
         raise ValueError(
             "The stored coordinates are damaged, or were not read yet, as in torch.save's legacy "
             "format. Copy the file again, or save it in the default format."
         )
+    return sites
+
+
+def _loaded(record: dict[str, Any], rows: SiteSet, parent: SiteSet) -> SiteSet:
+    link, extent = record["link"], record["extent"]
+    batch_size = checked_int("The stored batch size", record["batch_size"], 0, 2**63)
+    check_batch_size(batch_size)
+    if extent is not None:
+        extent = checked_triple("The stored spatial_shape", extent, 0, 2**63)
+    if link is not None:
+        check_choice("The stored rule", link["rule"], tuple(RULES))
+        sizes = (link["window"][name] for name in ("kernel", "stride", "padding", "dilation"))
+        link = Link(parent, RULES[link["rule"]](KernelGeometry.strided(*sizes)), link["indice_key"])
+    sites = SiteSet(rows.ops, rows.coords, batch_size, extent, link)
     sites.user_entries = {load_scale(scale): entries for scale, entries in record["user_entries"]}
     return sites
 
@@ -112,22 +142,13 @@ def _checksum(sites: SiteSet) -> int:
 
 
 def _adopt_checked_child(sites: SiteSet, link: Link) -> None:
-    child = _without_duplicates(link.parent).child(link.rule)
+    parent = link.parent
+    if merge := merge_if_repeated(parent):
+        parent = merge.sites.variant(parent.extent, None)
+    child = parent.child(link.rule)
     if sites.ops != child.ops or not sites.same_sites(child):
         raise ValueError(
             "The stored sites are not the ones that the stored layer makes from its input's, so "
             "the tensor is damaged. Copy or save it again."
         )
     sites.coords, sites.cache = child.coords, child.cache
-
-
-def _without_duplicates(sites: SiteSet) -> SiteSet:
-    """An adapter's layer may have merged its input's duplicates. Native layers refuse them."""
-    ops, (lows, highs) = sites.ops, sites.bounds()
-    try:
-        sites.index  # noqa: B018
-    except ValueError:
-        box = Box.spanning(sites.batch_size, lows[1:], highs[1:])
-        coords = box.coords(ops, ops.distinct_keys(box.keys(ops, sites.coords)))
-        return SiteSet(ops, coords, sites.batch_size, sites.extent)
-    return sites
