@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
@@ -17,6 +18,7 @@ _frame_hook = getattr(
     torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo")
 )
 _is_jit_tracing = torch._C._is_tracing
+_is_func_active = torch._C._are_functorch_transforms_active
 _dispatch_modes, _function_modes = (
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,
@@ -50,11 +52,11 @@ def is_plain_call() -> bool:
 
 
 def is_recording() -> bool:
-    """Whether `make_fx`, `torch.jit.trace`, `torch.export` or a fake mode is running this code.
+    """Whether `make_fx`, `jit.trace`, `export`, `functionalize` or a fake mode runs this code.
 
     They see PyTorch's operations and nothing else. `torch.compile` cannot trace this question.
     """
-    if _is_jit_tracing():
+    if _is_jit_tracing() or (_is_func_active() and _is_functionalising()):
         return True
     if not (_dispatch_modes() or _function_modes()):
         return False
@@ -64,6 +66,12 @@ def is_recording() -> bool:
         or torch._C._get_dispatch_mode(keys.FAKE) is not None
         or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY) is not None
     )
+
+
+def _is_functionalising() -> bool:
+    functorch = torch._C._functorch
+    transforms = functorch.get_interpreter_stack() or ()
+    return any(each.key() == functorch.TransformType.Functionalize for each in transforms)
 
 
 def _not_recordable(what: str) -> RuntimeError:
@@ -80,10 +88,11 @@ def refuse_recorded_backward() -> None:
         raise _not_recordable("the backward pass of an eager call")
 
 
-def refuse_fake(tensor: torch.Tensor) -> None:
+def refuse_fake(*tensors: torch.Tensor | None) -> None:
     """A fake tensor has no memory, even outside its mode."""
-    if isinstance(tensor, torch._subclasses.FakeTensor):
-        raise _not_recordable("a read of a fake tensor")
+    for tensor in tensors:
+        if type(tensor) is FakeTensor:
+            raise _not_recordable("a read of a fake tensor")
 
 
 def break_graph(reason: str) -> None:
@@ -124,7 +133,7 @@ def register_one_leaf(
 
 def is_intercepting() -> bool:
     """Whether a dispatch mode, such as a tracer or a counter of operations, is active."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return _dispatch_modes() > 0
 
 
 def stall_cuda_stream(cycles: int) -> None:
@@ -156,8 +165,4 @@ def pose_as_dataclass(cls: type, *fields: str) -> None:
 
 def is_transforming() -> bool:
     """Whether forward-mode AD, `torch.func` or `torch.jit.trace` must see each operation."""
-    return (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or _is_jit_tracing()
-    )
+    return forward_ad._current_level >= 0 or _is_func_active() or _is_jit_tracing()

@@ -13,11 +13,12 @@ from sparse3d_shared._tensors.coordinates import Coordinates
 from .._arrays.framework import TORCH, coordinates_of
 from .._private import call_untraced, is_recording
 
-# Enough for every level of a U-Net to find its maps again in the backward pass.
+# Enough for every level of a U-Net to find its maps again in the next layer.
 _RECENT_SITE_SETS = 8
 
 _recent: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
 _recent_lock = threading.RLock()
+_snapshots: weakref.WeakKeyDictionary[torch.UntypedStorage, SiteSet] = weakref.WeakKeyDictionary()
 
 
 def untraced(function: Function) -> Function:
@@ -34,8 +35,22 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or is_recording()
 
 
+def snapshot_of(coords: torch.Tensor) -> torch.Tensor:
+    """A copy for the backward pass, which no user can reach. It keeps the maps while it lives.
+
+    It is flat, so coords that a graph later writes into the same buffer are not taken for it.
+    """
+    sites = sites_of(coords)
+    snapshot = TORCH.from_plan(sites.ops.copy(sites.coords.reshape(-1)), coords)
+    _snapshots[snapshot.untyped_storage()] = sites
+    return snapshot
+
+
 def sites_of(coords: torch.Tensor) -> SiteSet:
-    """The site set of a sparse tensor with these coords, else of a recent call, else a new one."""
+    """The site set of a snapshot, a sparse tensor or a recent call, else a new one."""
+    if coords.ndim == 1:  # A hook on saved tensors may have moved the snapshot.
+        known = _snapshots.get(coords.untyped_storage())
+        return sites_of(coords.view(-1, 4)) if known is None else known
     coordinates, storage = coordinates_of(coords), coords.untyped_storage()
     sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
     if coordinates is not None and coordinates.has_sites:

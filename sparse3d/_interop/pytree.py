@@ -20,6 +20,8 @@ class Structure:
         is_plain = isinstance(feats, torch.Tensor) and not x._framework.is_recording()
         hollow = feats.new_empty((feats.shape[0], 0)) if is_plain else feats
         self.shell = x._with_feats(hollow)
+        # What a graph traced now would hold. An edit of `coords` may go to another array.
+        self.traced_coords = x._coordinates.traced_coords if isinstance(x, SparseBase) else None
 
     def around(self, feats: Any) -> VarLenBase:
         shell = self.shell
@@ -42,7 +44,17 @@ class Structure:
             ours._aligned(theirs)
         except ValueError:
             return False
-        return True
+        return self._is_current() and other._is_current()
+
+    def _is_current(self) -> bool:
+        """Whether the array that a graph holds still has the tensor's coords."""
+        shell, traced = self.shell, self.traced_coords
+        if not isinstance(shell, SparseBase) or traced is shell._coordinates.traced_coords:
+            return True
+        if shell._framework.is_tracing() or shell._framework.is_recording():
+            return True
+        sites = shell._coordinates.sites()
+        return sites.ops.equal(sites.coords, sites.ops.adopt(shell._framework.to_plan(traced)))
 
     def __hash__(self) -> int:
         return hash(type(self.shell))

@@ -14,8 +14,10 @@ from torch import nn
 import sparse3d
 from sparse3d_shared._core.naming import publish
 from sparse3d_shared._geometry.samples import Samples
+from sparse3d_shared._tensors.sample_math import take_repeatedly
 
 from .. import transformer
+from .._arrays.framework import TORCH
 from .._compile.tracing import untraced
 from .._layer import Layer
 from ._importer import Modules, named, setter, under
@@ -55,7 +57,7 @@ class SparseTensor(sparse3d.SparseTensor):
 
 def sparse_batch_broadcast(input: sparse3d.SparseTensor, other: torch.Tensor) -> torch.Tensor:
     """An array like `input.feats` in which each row is `other[its sample]`."""
-    feats, rows = input.feats, other[input.batch_broadcast_map]
+    feats, rows = input.feats, take_repeatedly(TORCH, other, input.batch_broadcast_map)
     rows = rows.reshape(len(rows), *(1,) * (feats.ndim - rows.ndim), *rows.shape[1:])
     return rows.to(feats.dtype).expand_as(feats).contiguous()
 

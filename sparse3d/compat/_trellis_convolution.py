@@ -22,7 +22,7 @@ from .._compile.tracing import is_traced, untraced
 from .._layer import Layer
 from .._tensors import SparseTensor
 from ._spconv.convolution import SparseConvolution
-from ._spconv.duplicates import distinct, duplicates_of, spread, summed
+from ._spconv.duplicates import convolve_in_graph, distinct, duplicates_of, spread, summed
 
 _WEIGHT_KEYS = {"flex_gemm": "weight", "spconv": "conv.weight", "torchsparse": "conv.kernel"}
 
@@ -38,9 +38,8 @@ class _SpconvWeights(SparseConvolution):
     def _unfused(self, x: SparseTensor) -> SparseTensor:
         if self.conv1x1:
             return x.replace(self.pointwise(x.feats))
-        if self.subm and is_traced():  # One graph, which refuses duplicates.
-            conv = describe(TORCH, "forward", 1, self.dilation)
-            return native.convolve(x, self.weight, self.bias, conv)
+        if self.subm and is_traced():
+            return x._with_feats(convolve_in_graph(x, self.weight, self.bias, self.dilation))
         return self._convolve(x)
 
     @untraced

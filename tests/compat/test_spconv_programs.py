@@ -38,8 +38,6 @@ KEPT = {
     "a number added": (4, 1),
     "no samples": (0, 1),
     "features replaced by a vector": (4,),
-    "an output shape of zero": (0, 1),
-    "a pool's output shape of zero": (0, 1),
     "a key for two levels": None,
     "a key for grown sites": None,
     "an inverse of fewer rows": (4, 1),
@@ -123,3 +121,11 @@ def test_either_cumm_names_the_activation(cumm):
         print(values(layer(line([0], [-3]))))
     """
     assert run_python(script) == "[0.0]"
+
+
+def test_a_stored_key_is_checked():
+    record = ones("SparseConv3d", 2, 2, indice_key="a")(line([0], [1])).indice_dict["a"]
+    state = record.__getstate__()
+    state["window"] = (2, 2, 2), (0, 2, 2), (0, 0, 0), (1, 1, 1)
+    with pytest.raises(ValueError, match="stride"):
+        object.__new__(type(record)).__setstate__(state)

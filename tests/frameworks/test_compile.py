@@ -12,6 +12,7 @@ from torch.utils import _pytree
 import sparse3d
 from sparse3d import SparseTensor
 from sparse3d._compile.attributes import TRACES_TENSORS
+from sparse3d.compat._trellis_convolution import WEIGHTS
 from support.oracle import random_sites
 
 
@@ -56,6 +57,8 @@ def test_opcheck(backend, kernel):
         (operators.gather_multiply, (x.feats, weight, bias, *where, False)),
         (operators.gather_multiply, (x.feats, weight, None, *where, True)),
         (operators.weight_gradient, (outputs, x.feats, *where, 2)),
+        (operators.bias_gradient, (outputs,)),
+        (operators.snapshot, (x.coords,)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
@@ -131,8 +134,52 @@ def test_compiled_code_assigns_feats_and_keeps_a_users_attributes():
 
 def test_the_operators_stay_out_of_cuda_graphs_where_pytorch_can_be_told():
     wanted = {tag for name, tag in torch.Tag.__members__.items() if name == "cudagraph_unsafe"}
-    for operator in (torch.ops.sparse3d.gather_multiply, torch.ops.sparse3d.weight_gradient):
-        assert wanted <= set(operator.default.tags)
+    for name in ("gather_multiply", "weight_gradient", "snapshot"):
+        assert wanted <= set(getattr(torch.ops.sparse3d, name).default.tags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moves_saved_tensors", [False, True])
+@pytest.mark.parametrize("through", [torch.Tensor.numpy, torch.Tensor.detach])
+def test_the_backward_pass_keeps_the_coords_of_the_forward_pass(through, moves_saved_tensors):
+    model, x = stack(), cloud(60)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=TRACES_TENSORS)
+    expected = results(model, model, x)[1:]
+
+    def edited(x):
+        pack = torch.clone if moves_saved_tensors else torch.detach
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            y = compiled(x)
+        through(x.coords)[:, 1] *= 2
+        return y
+
+    assert_close(results(edited, model, x)[1:], expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_bias_gradient_has_the_same_bits_on_any_threads():
+    layer, before = sparse3d.SparseConv3d(1, 1, 1), torch.get_num_threads()
+    x = SparseTensor.full((0, 0, 0, 39, 49, 49), (1, 1), 1.0)
+    out = torch.compile(layer, backend="aot_eager", fullgraph=TRACES_TENSORS)(x).feats
+    try:
+        for grad in torch.randn(4, *out.shape):  # One sum may round alike by chance.
+            sums = set()
+            for threads in (1, 2, 3):
+                torch.set_num_threads(threads)
+                sums.add(torch.autograd.grad(out, layer.bias, grad, True)[0].item())
+            assert len(sums) == 1
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:indices has duplicate")
+def test_a_compiled_trellis_layer_treats_duplicates_as_an_eager_one():
+    layer, x = WEIGHTS["SpconvWeights"](3, 4, 2, 3, subm=True), cloud(60)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=TRACES_TENSORS)
+    for coords in (x.coords, x.coords // 2):
+        x = SparseTensor(x.feats, coords)
+        assert_close(results(compiled, layer, x), results(layer, layer, x))
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sparse3d as s
 from benchmarks.networks import ADAPTER as spconv
 from sparse3d import SparseTensor
+from sparse3d._autograd.products import multiply_untracked
 from sparse3d.compat import _flex_gemm, _trellis, _trellis_convolution
 from sparse3d.compat._spconv.voxels import PointToVoxel
 from sparse3d_shared._core.cache import Cache
@@ -127,6 +128,11 @@ def faked(program, inputs):
     return program
 
 
+def functionalised(program, inputs):
+    torch.func.functionalize(program)(*inputs)
+    return torch.func.functionalize(program)
+
+
 def fx(**options):
     # Through a function: `make_fx` counts the arguments, defaults included.
     return lambda program, inputs: make_fx(lambda *each: program(*each), **options)(*inputs)
@@ -139,6 +145,7 @@ TRACERS = {
     "jit.trace": lambda program, inputs: torch.jit.trace(program, inputs),
     "export": lambda program, inputs: torch.export.export(program, inputs, strict=False).module(),
     "fake mode": faked,
+    "functionalize": functionalised,
 }
 each_tracer = pytest.mark.parametrize(
     "tracer",
@@ -207,6 +214,24 @@ def test_a_graph_of_sparse_tensors_never_keeps_old_coords(tracer):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tracer", ["make_fx", "export"])
+@pytest.mark.parametrize("source", ["int32", "int64", "a layer"])
+def test_an_edit_after_tracing_is_followed_or_refused(tracer, source):
+    layer, (feats, coords) = conv(3), arrays(0)
+    x = SparseTensor(feats, coords.long() if source == "int64" else coords.int())
+    x = s.sparse_prune(x, feats[:, 0] < 99) if source == "a layer" else x
+    graph = TRACERS[tracer](layer, (x,))
+    x.coords[:] = x.coords.clone()
+    assert_close(graph(x).feats, layer(x).feats)
+    x.coords[:] = arrays(1)[1]
+    if source == "int32":  # The graph holds this very array.
+        assert_close(graph(x).feats, layer(x).feats)
+    else:
+        with pytest.raises(ValueError, match="only the sites|exported input tree spec"):
+            graph(x)
+
+
+@pytest.mark.slow
 def test_a_traced_training_step_has_the_right_gradients():
     program = TRACEABLE["submanifold"]()
 
@@ -230,7 +255,7 @@ def test_the_backward_pass_of_an_eager_call_is_refused(name, create_graph):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    ("name", "message"), [("submanifold", "sparse3d::gather_multiply"), ("max pool", REFUSAL)]
+    ("name", "message"), [("submanifold", "sparse3d::"), ("max pool", REFUSAL)]
 )
 def test_the_older_onnx_exporter_raises(name, message, tmp_path):
     program = (TRACEABLE | UNTRACEABLE)[name]()
@@ -246,6 +271,29 @@ def test_fake_tensors_outside_their_mode_reach_no_kernel(name, fakes):
     inputs = [mode.from_tensor(each) if n in fakes else each for n, each in enumerate(arrays(0))]
     with pytest.raises(RuntimeError, match=REFUSAL):
         program(*inputs)
+
+
+@pytest.mark.slow
+def test_fake_gpu_tensors_outside_their_mode_reach_no_planner_or_kernel():
+    with FakeTensorMode():
+        feats, weight = (torch.empty(s, device="cuda") for s in [(3, 1), (1, 1, 27, 1)])
+        coords = torch.empty(3, 4, dtype=torch.int32, device="cuda")
+    for call in (
+        lambda: s.SparseMaxPool3d(2)(SparseTensor(feats, coords)),
+        lambda: s.SparseGlobalAvgPool()(s.VarLenTensor(feats)),
+        lambda: s.merge_duplicates(feats, coords),
+        lambda: multiply_untracked(torch.ones(3, 1), weight, None, None, None),
+    ):
+        with pytest.raises(RuntimeError, match=REFUSAL):
+            call()
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused():
+    feats, coords = arrays(0)
+    coords = coords.clone()
+    coords.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="no memory of its own"):
+        conv(3)(SparseTensor(feats, coords))
 
 
 @pytest.mark.parametrize(

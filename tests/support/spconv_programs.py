@@ -152,6 +152,7 @@ REFUSED = {
     "features of three axes": lambda s: tensor(s, features=(2, 1, 1)),
     "a shape of two axes": lambda s: tensor(s, shape=(2, 2)),
     "features replaced by a vector": lambda s: s.x().replace_feature(torch.ones(4)),
+    "features replaced by an array": lambda s: s.x().replace_feature([[1.0]] * 4),
     "features assigned": lambda s: assigned(s.x(), features=torch.ones(4, 1)),
     "other channels": lambda s: s.SubMConv3d(2, 2, 3)(s.x()),
     "other channels, 1x1": lambda s: s.SubMConv3d(2, 2, 1)(s.x()),

@@ -20,6 +20,12 @@ def grouped_rows(framework: Framework, feats: Array, samples: Samples) -> Array:
     return framework.take(feats, order)
 
 
+def take_repeatedly(framework: Framework, array: Array, rows: Array) -> Array:
+    """`array[rows]` where rows repeat. Their gradients are added one by one, so in wide floats."""
+    wide = framework.widest(array) if framework.is_floating(array) else array
+    return framework.astype(framework.take(wide, rows), array.dtype)
+
+
 def split_samples(framework: Framework, feats: Array, samples: Samples) -> list[Array]:
     return framework.split(grouped_rows(framework, feats, samples), samples.lengths)
 
@@ -95,7 +101,9 @@ def reduce_feats(
     axes = tuple(range(feats.ndim)) if dim is None else checked_axes(dim, feats.ndim)
     is_floating = framework.is_floating(feats)
     is_mean = op in ("mean", "std")
-    values = framework.widest(feats) if is_mean and not is_floating else framework.widened(feats)
+    # A float32 mean of map coordinates is off by as much as their deviation.
+    needs_digits = op == "std" or (is_mean and not is_floating)
+    values = framework.widest(feats) if needs_digits else framework.widened(feats)
     result = _reduce(framework, values, None if 0 in axes else samples(), op, axes)
     if is_floating or is_mean:
         result = framework.astype(result, feats.dtype if is_floating else framework.xp.float32)

@@ -12,7 +12,14 @@ from .._core.framework import A, Array, Framework, cached_array
 from .._core.plan_ops import inverse_permutation
 from .._core.tracing import untraced
 from .._geometry.samples import Samples, chosen_samples, layout_from_lengths, sample_of_rows
-from .sample_math import checked_axes, pad_samples, reduce_feats, split_samples, spread_over_rows
+from .sample_math import (
+    checked_axes,
+    pad_samples,
+    reduce_feats,
+    split_samples,
+    spread_over_rows,
+    take_repeatedly,
+)
 from .storage import FORMAT, check_format
 
 Self = TypeVar("Self", bound="VarLenBase[Any]")
@@ -200,7 +207,9 @@ class VarLenBase(Generic[A]):
         framework, samples = self._framework, self._samples
         chosen = chosen_samples(index, len(samples))
         rows = samples.rows_of(chosen)
-        feats = framework.take(self._feats, framework.from_plan(rows, self._feats))
+        operands = self._feats, framework.from_plan(rows, self._feats)
+        is_distinct = len(set(chosen)) == len(chosen)
+        feats = framework.take(*operands) if is_distinct else take_repeatedly(framework, *operands)
         return self._selection(feats, rows, [samples.lengths[sample] for sample in chosen])
 
     def __neg__(self: Self) -> Self:

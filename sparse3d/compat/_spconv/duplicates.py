@@ -7,16 +7,16 @@ import torch
 
 from sparse3d_shared._core.cache import Cache
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
+from sparse3d_shared._geometry.merges import Merge, merge_if_repeated
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable, Search
 from sparse3d_shared._geometry.row_maps import RowMap, offsets
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._ops.convolution import describe
-from sparse3d_shared._ops.merging import Merge
 
 from ..._arrays.framework import TORCH
 from ..._autograd.products import gather_multiply
 from ..._autograd.row_reduce import reduce_rows
-from ..._backends import backend_for
+from ..._compile.operators import Products, define_convolution
 from ..._convolution import checked_operands
 from ..._tensors import SparseTensor
 
@@ -24,8 +24,8 @@ from ..._tensors import SparseTensor
 class Duplicates:
     """How the rows of a set share sites. It lives in that set's cache, so never refers to it."""
 
-    def __init__(self, rows: SiteSet) -> None:
-        self._merge = merge = Merge(rows.ops, rows.coords, rows.batch_size)
+    def __init__(self, merge: Merge) -> None:
+        self._merge = merge
         self.rows = merge.rows  # Each site's rows, in their order.
         self._plans = Cache()
 
@@ -71,20 +71,20 @@ class Duplicates:
         """
         conv = describe(TORCH, "forward", 1, dilation)
         feats, grouped, bias = checked_operands(x, weight, bias, conv)
-        backend = backend_for(feats)
         geometry = KernelGeometry.submanifold(weight.shape[1:4], conv.dilation)
-        neighbours = self._plans.get_or_build(
-            geometry, lambda: self._neighbours(geometry, backend.search)
+        return _ProductsOnDuplicates(x._sites, geometry, feats, self).multiply(
+            feats, grouped, bias, False
         )
-        with_sums = self._plans.get_or_build("with sums", self._with_sums)
-        parts = gather_multiply(
-            reduce_rows("sum", with_sums, feats), grouped, None, neighbours, backend
-        )
-        out = reduce_rows("sum", with_sums.transposed(), parts)
-        return out if bias is None else out + bias
+
+    def with_sums(self) -> RowMap:
+        """Every row, and then the sum of each site that has several."""
+        return self._plans.get_or_build("with sums", self._with_sums)
+
+    def neighbours(self, geometry: KernelGeometry, search: Search) -> NeighbourMap:
+        """The map among the rows of `with_sums`. A sum takes the taps that its rows share."""
+        return self._plans.get_or_build(geometry, lambda: self._neighbours(geometry, search))
 
     def _with_sums(self) -> RowMap:
-        """Every row, and then the sum of each site that has several."""
         rows, ops = self.rows, self.rows.ops
         counts, count = rows.counts(), rows.source_count
         shared = ops.astype(rows.sources[(counts > 1)[rows.targets()]], "int64")
@@ -93,7 +93,6 @@ class Duplicates:
         return RowMap(ops, offsets(ops, lengths), sources, count)
 
     def _neighbours(self, geometry: KernelGeometry, search: Search) -> NeighbourMap:
-        """The map among the rows of `_with_sums`. A sum takes the taps that its rows share."""
         rows, ops, centre = self.rows, self.rows.ops, geometry.taps // 2
         index = self._merge.sites.index
         of_sites = NeighbourTable.between(index, index, geometry, search).entries
@@ -110,18 +109,61 @@ class Duplicates:
         return NeighbourMap(NeighbourTable(ops, entries, len(entries)))
 
 
+class _ProductsOnDuplicates(Products):
+    """The plain products, between `with_sums` and its transpose. `multiply` is differentiable."""
+
+    def __init__(
+        self, rows: SiteSet, geometry: KernelGeometry, like: torch.Tensor, duplicates: Duplicates
+    ) -> None:
+        super().__init__(rows, geometry, like)
+        self._duplicates, self._with_sums = duplicates, duplicates.with_sums()
+
+    def neighbours(self) -> NeighbourMap:
+        return self._duplicates.neighbours(self.geometry, self.backend.search)
+
+    def multiply(
+        self, feats: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, backwards: bool
+    ) -> torch.Tensor:
+        neighbours = NeighbourMap(self.neighbours().table, backwards)
+        feats = reduce_rows("sum", self._with_sums, feats)
+        parts = gather_multiply(feats, weight, None, neighbours, self.backend)
+        out = reduce_rows("sum", self._with_sums.transposed(), parts)
+        return out if bias is None else out + TORCH.shared(bias, out)
+
+    def weight_gradient(
+        self, outputs: torch.Tensor, inputs: torch.Tensor, groups: int
+    ) -> torch.Tensor:
+        outputs, inputs = (reduce_rows("sum", self._with_sums, side) for side in (outputs, inputs))
+        return super().weight_gradient(outputs, inputs, groups)
+
+
+def _products(rows: SiteSet, geometry: KernelGeometry, like: torch.Tensor) -> Products:
+    if duplicates := duplicates_of(rows):
+        return _ProductsOnDuplicates(rows, geometry, like, duplicates)
+    return Products(rows, geometry, like)
+
+
+_traced_product = define_convolution("spconv_", _products)
+
+
+def convolve_in_graph(
+    x: SparseTensor, weight: torch.Tensor, bias: torch.Tensor | None, dilation: object
+) -> torch.Tensor:
+    """A submanifold layer as an operator, which looks for duplicates when it runs."""
+    conv = describe(TORCH, "forward", 1, dilation)
+    where = x._coordinates.traced_coords, [int(n) for n in weight.shape[1:4]], list(conv.dilation)
+    return _traced_product(*checked_operands(x, weight, bias, conv), *where, False)
+
+
 def duplicates_of(rows: SiteSet) -> Duplicates | None:
     """None if the rows are distinct."""
 
     def find() -> Duplicates | None:
-        rows.bounds()
-        try:
-            rows.index  # noqa: B018
-        except ValueError:  # Duplicates; anything else is raised again by the merge.
-            duplicates = Duplicates(rows)
-            _warn_of_duplicates()
-            return duplicates
-        return None
+        merge = merge_if_repeated(rows)
+        if merge is None:
+            return None
+        _warn_of_duplicates()
+        return Duplicates(merge)
 
     return rows.cache.get_or_build("spconv duplicates", find)
 

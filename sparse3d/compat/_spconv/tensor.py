@@ -36,7 +36,7 @@ class IndiceData:
 
 def _stored_geometry(stored: Any) -> KernelGeometry:
     """A geometry from the tuples that pickles hold. Release 0.1.0 stored the object itself."""
-    return KernelGeometry(*stored) if isinstance(stored, tuple) else stored
+    return KernelGeometry.strided(*(stored if isinstance(stored, tuple) else astuple(stored)))
 
 
 class SparseConvTensor:
@@ -98,7 +98,8 @@ class SparseConvTensor:
 
     def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
         """Other features around the same indices. If the row count changes, assign those next."""
-        if not isinstance(feature, torch.Tensor) or feature.ndim != 2:
+        TORCH.check_array("feature", feature)
+        if feature.ndim != 2:
             warn_of_refusal("replace_feature takes a tensor of shape (N, C).")
         twin = self.shadow_copy()
         twin._features = feature

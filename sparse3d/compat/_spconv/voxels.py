@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sparse3d_shared._core.checks import MAX_KEYS, checked_int
+from sparse3d_shared._tensors.sample_math import take_repeatedly
 
 from ..._arrays.bridge import from_numpy as share_with_torch
 from ..._arrays.framework import TORCH
@@ -115,7 +116,9 @@ def gather_features_by_pc_voxel_id(
     count, ids = len(seg_res_features), pc_voxel_id.to(filler.device)
     # Through a range, which refuses the filler's own row.
     rows = torch.arange(count, device=ids.device)[ids[ids != -1]]
-    return torch.cat([seg_res_features, filler])[ids.long().masked_scatter(ids != -1, rows)]
+    rows = ids.long().masked_scatter(ids != -1, rows) % (count + 1)
+    picked = take_repeatedly(TORCH, torch.cat([seg_res_features, filler]), rows.flatten())
+    return picked.reshape(*rows.shape, *filler.shape[1:])
 
 
 class Tensor:

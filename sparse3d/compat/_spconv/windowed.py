@@ -78,7 +78,7 @@ class Windowed(SparseModule):
     ) -> SparseConvTensor:
         outputs = Sites.of_layer(result._sites, self.ndim)
         if 0 in outputs.shape:
-            warn_of_refusal(
+            raise ValueError(
                 f"spatial_shape {list(inputs.shape)} becomes {list(outputs.shape)} under "
                 f"{Windowed.extra_repr(self)}. Enlarge spatial_shape or the padding."
             )
