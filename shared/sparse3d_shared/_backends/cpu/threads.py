@@ -6,15 +6,24 @@ workqueue layer aborts when two threads enter.
 
 import ctypes
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 # In multiplications: what is worth waking another thread for, and the cost of scanning an entry.
 _WORK_PER_THREAD = 1 << 20
 _WORK_PER_ENTRY = 64
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# Where cgroups v2 and v1 keep a quota and its period.
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+
+# Calls the C function at an address, with one pointer, on each of a number of threads.
+_Parallel = Callable[[int, int, int], None]
 
 _is_forked_child = False
 
@@ -48,7 +57,7 @@ class OpenMPThreads(Threads):
 
     def __init__(self, size: Callable[[], int], library: str) -> None:
         super().__init__(size)
-        self._parallel = _find_gomp_parallel(library)
+        self._parallel = _find_parallel(library)
 
     def run(self, job: Any, workers: int) -> None:
         # After a fork, OpenMP waits for ever on threads that were not copied.
@@ -56,29 +65,74 @@ class OpenMPThreads(Threads):
             super().run(job, workers)
         else:
             # Always all of them: GNU OpenMP ends the threads that a smaller count leaves out.
-            self._parallel(job.function_address, job.address, self.size(), 0)
+            self._parallel(job.function_address, job.address, self.size())
 
 
-def _find_gomp_parallel(library: str) -> Any:
-    if sys.platform != "linux":
-        return None
+def _find_parallel(library: str) -> _Parallel | None:
     try:
-        parallel = ctypes.CDLL(library).GOMP_parallel
+        if sys.platform == "linux":
+            return _gnu_parallel(ctypes.CDLL(library))
+        if sys.platform == "win32":
+            # Windows does not look for symbols among a library's dependencies, so the runtime is
+            # named. Only one that is already loaded will do.
+            find = ctypes.WinDLL("kernel32").GetModuleHandleW
+            find.restype = ctypes.c_void_p
+            if handle := find("libiomp5md.dll"):
+                return _microsoft_parallel(ctypes.CDLL("libiomp5md.dll", handle=handle))
     except (OSError, AttributeError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
+        pass
+    return None
+
+
+def _gnu_parallel(runtime: ctypes.CDLL) -> _Parallel:
+    fork = runtime.GOMP_parallel
+    fork.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    fork.restype = None
+    return lambda function, argument, threads: fork(function, argument, threads, 0)
+
+
+def _microsoft_parallel(runtime: ctypes.CDLL) -> _Parallel:
+    """The two calls that MSVC makes for `#pragma omp parallel num_threads(...)`."""
+    set_count, fork = runtime._vcomp_set_num_threads, runtime._vcomp_fork
+    fork.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
+    set_count.restype = fork.restype = None
+
+    def parallel(function: int, argument: int, threads: int) -> None:
+        set_count(threads)
+        fork(True, 1, function, argument)  # In parallel, and with one argument.
+
     return parallel
 
 
 def default_thread_count() -> int:
-    """`OMP_NUM_THREADS` if set, else the cores that this process may use."""
+    """`OMP_NUM_THREADS` if set, else the cores that this process may use and has a quota for."""
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     if requested.isdecimal() and int(requested) > 0:
         return int(requested)
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
+        return min([len(os.sched_getaffinity(0)), *_core_quotas()])
     return os.cpu_count() or 1
+
+
+@functools.cache
+def _core_quotas() -> list[int]:
+    """The limits on this process's control group and those above it, rounded up to whole cores."""
+    own = [line[4:] for line in _read(_OWN_CGROUPS).splitlines() if line.startswith("0::/")]
+    group, quotas = Path(*own), []
+    for folder in (group, *group.parents):
+        for names in _QUOTA_FILES:
+            words = " ".join(_read(_CGROUPS / folder / name) for name in names).split()
+            # No limit reads "max" or -1.
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    return quotas
+
+
+def _read(file: Path) -> str:
+    try:
+        return os.fsdecode(file.read_bytes())
+    except OSError:
+        return ""
 
 
 @functools.cache
