@@ -4,6 +4,7 @@ Our entries in a file's metadata start with "sparse3d."; all others are the user
 also holds its pickling state as JSON, with each array replaced by {"array": its name}.
 """
 
+import contextlib
 import json
 import os
 import uuid
@@ -110,7 +111,8 @@ class Files:
             self._storage.write(draft, arrays, {_VERSION: FILE_FORMAT} | metadata)
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.chmod(mode)
+            with contextlib.suppress(OSError):  # Some network and object-store mounts refuse.
+                draft.chmod(mode)
             os.replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)
