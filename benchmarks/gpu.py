@@ -4,12 +4,10 @@ import argparse
 import importlib.util
 import itertools
 import math
-import multiprocessing
 import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ import torch
 import sparse3d
 
 from . import size
+from .budget import Budget
 from .gpu_rivals import PEER, Operands, Ours, Peer
 from .gpu_timing import timed
 from .measure import describe_machine, print_header, print_row, print_summary
@@ -39,7 +38,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--size-rows", type=int, default=size.ROWS, help="0 skips the size check")
     parser.add_argument("--device", default="cuda")
+    Budget.add_argument(parser)
     options = parser.parse_args(arguments)
+    budget = Budget(options.minutes)
     if options.device != "cpu" and not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU.")
 
@@ -49,28 +50,32 @@ def main(arguments: list[str] | None = None) -> None:
         # The peer tunes itself on the first input of each width, so that is the largest.
         recorded = sorted(load_workloads(options.workloads).items(), key=lambda w: -len(w[1]))
         cases += [(*each, channels) for each in recorded for channels in options.channels]
-    rivals: list[type[Ours]] = [Ours]
+    peer_widths: set[int] = set()
     print(describe_machine("torch", "triton", "spconv-triton"))
     with tempfile.TemporaryDirectory() as cache, sparse3d.use_backend("triton"):
         if options.device != "cpu":
             print(torch.cuda.get_device_name(options.device))
-            rivals += [Peer] if importlib.util.find_spec(PEER) else []
-            _compile_in_parallel(rivals, cases, options.device, cache)
-        if Peer not in rivals:
+            peer_widths = _compile_in_parallel(cases, options.device, cache, budget)
+        if not peer_widths:
             print("spconv-triton is not in use, so its columns are empty.")
-        _compare(rivals, cases, options.device, options.rounds)
-        if options.size_rows:
+        _compare(peer_widths, cases, options.device, options.rounds, budget)
+        if options.size_rows and budget.allows("the size check"):
             size.check_last_rows(options.size_rows, options.device)
 
 
-def _compare(rivals: list[type[Ours]], cases: list[Any], device: str, rounds: int) -> None:
+def _compare(
+    peer_widths: set[int], cases: list[Any], device: str, rounds: int, budget: Budget
+) -> None:
     ratios: dict[str, list[float]] = defaultdict(list)
     dense_rate = _dense_rate(device, rounds)
     print(f"Dense matmul: {dense_rate / 1e12:.0f} TFLOP/s. Each pair is ours, then the peer's.")
     columns = [title for step in STEPS for title in (f"{step} ms", "peer")]
     print_header("Input", "C", "Voxels", *columns, "peak MiB", "peer", "% of dense")
     for name, coords, channels in cases:
+        if not budget.allows(f"{name} with {channels} channels"):
+            continue
         operands = Operands(coords, channels, device)
+        rivals = [Ours, Peer] if channels in peer_widths else [Ours]
         sides, cells = [rival(operands) for rival in rivals], []
         times = {}
         for step in STEPS:
@@ -124,25 +129,27 @@ def _peak_mebibytes(run: Callable[[], Any], device: str) -> float:
     return (torch.cuda.max_memory_allocated(device) - before) / 2**20
 
 
-def _compile_in_parallel(
-    rivals: list[type[Ours]], cases: list[Any], device: str, cache: str
-) -> None:
-    """The peer compiles over a hundred kernels per width to tune itself, too many for one core."""
+def _compile_in_parallel(cases: list[Any], device: str, cache: str, budget: Budget) -> set[int]:
+    """The widths at which the peer is ready. It compiles over a hundred kernels for each."""
+    has_peer = importlib.util.find_spec(PEER) is not None
     os.environ["TRITON_CACHE_DIR"] = cache
     # It tunes on the first input of each width, and its kernels depend on that input's size.
-    firsts = {channels: coords for _, coords, channels in reversed(cases)}
+    firsts: dict[int, Any] = {}
+    for _, coords, channels in cases:
+        firsts.setdefault(channels, coords)
     jobs = [
         (rival, step, *first, device)
-        for rival, step, first in itertools.product(
-            rivals[::-1], ("train", "strided"), firsts.items()
+        for rival, first, step in itertools.product(
+            [Peer, Ours] if has_peer else [Ours], firsts.items(), ("train", "strided")
         )
     ]
-    workers = min(len(jobs), os.cpu_count() or 1)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_warm_up, *zip(*jobs, strict=True)))
+    late = {channels for rival, _, channels, *_ in budget.prepare(_warm_up, jobs) if rival is Peer}
+    if late:
+        print(f"spconv-triton did not compile in time for {sorted(late)} channels.")
     # Those timings were taken on a crowded card. The peer tunes again, alone, on the real input.
     for choice in Path(cache).rglob("*.autotune.json"):
         choice.unlink()
+    return set(firsts) - late if has_peer else set()
 
 
 def _warm_up(rival: type[Ours], step: str, channels: int, coords: Any, device: str) -> None:

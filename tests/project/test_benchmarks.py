@@ -1,13 +1,17 @@
 """The CPU benchmarks run on tiny inputs, and stop at a wrong result. No time is checked."""
 
 import importlib
+import math
+import multiprocessing
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import sparse3d
 from benchmarks.baselines import HAS_SPCONV
+from benchmarks.budget import Budget
 from benchmarks.measure import peak_growth
 from benchmarks.workloads import sphere_shell
 from support.processes import ROOT, run_python
@@ -63,6 +67,23 @@ def test_a_wrong_result_stops_a_benchmark(name, arguments, monkeypatch):
     monkeypatch.setattr(sys, "argv", arguments(name))
     with pytest.raises(SystemExit, match="Wrong result"):
         importlib.import_module(f"benchmarks.{name}").main()
+
+
+def test_the_gpu_benchmark_names_what_it_has_no_time_for(capsys):
+    importlib.import_module("benchmarks.gpu").main(
+        ["--device", "cpu", "--shells", "3:4", "--minutes", "0"]
+    )
+    output = capsys.readouterr().out
+    assert "left out: shell3 with 4 channels" in output and "left out: the size check" in output
+
+
+@pytest.mark.slow
+def test_preparation_is_cut_short_by_a_budget_and_hides_no_error():
+    assert Budget(math.inf).prepare(time.sleep, [(0,)]) == []
+    assert Budget(0.01).prepare(time.sleep, [(3600,)] * 3) == [(3600,)] * 3
+    assert multiprocessing.active_children() == []
+    with pytest.raises(ValueError, match="non-negative"):
+        Budget(math.inf).prepare(time.sleep, [(-1,)])
 
 
 @pytest.mark.slow
