@@ -171,9 +171,12 @@ def test_compiled_code_is_cached_and_no_cache_folder_is_needed(tmp_path):
     blocked.touch()
 
     def cache_hits(home):
-        output = run_python(
-            KERNELS, cwd=tmp_path, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR=""
-        )
+        # On Windows, no variable moves the user's cache folder.
+        moved = f"""
+from numba.misc import appdirs
+appdirs.user_cache_dir = lambda *args, **kwargs: {str(home / "numba")!r}
+"""
+        output = run_python(moved + KERNELS, cwd=tmp_path, NUMBA_CACHE_DIR="")
         assert output.startswith("[[-1, 0, 1], [0, 1, -1]]")
         assert str(package) in output
         return int(output.split()[-2])

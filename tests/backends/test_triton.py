@@ -6,6 +6,7 @@ SPARSE3D_TEST_TRITON may name a folder with another Triton release, to be used i
 import importlib.util
 import itertools
 import os
+from importlib import metadata
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,6 +63,8 @@ def test_kernels_in_the_interpreter(part):
 @needs_triton
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942", "gfx1100"])
 def test_kernels_compile(architecture):
+    if architecture == "sm_120" and not RELEASE and metadata.version("triton").startswith("3.2."):
+        pytest.skip("Triton 3.2 is older than this card")
     script = f"from support.compiling import check_target; check_target({architecture!r})"
     assert run_with_triton(f"{script}; print('compiled')", TRITON_INTERPRET=0) == "compiled"
 
