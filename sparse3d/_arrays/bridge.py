@@ -1,11 +1,14 @@
 """Between PyTorch and NumPy, sharing memory on the CPU."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from .._private import is_zero_tensor, refuse_fake
+
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -15,12 +18,22 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
             "A tensor that requires grad cannot cross to NumPy, which would cut its gradient. "
             "Detach it, or cross inside a torch.autograd.Function."
         )
-    tensor = tensor.detach().cpu().resolve_neg()
-    if type(tensor) is not torch.Tensor:
-        refuse_fake(tensor)
+    if type(tensor) not in _PLAIN_TYPES:
+        refuse_fake(tensor.detach())
+    if not tensor.is_cpu or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_neg()
+    typestr, itemsize = _layout(tensor.dtype)
     if tensor.numel() == 0 or is_zero_tensor(tensor):
-        return np.zeros(tensor.shape, _layout(tensor.dtype)[0])
-    return np.asarray(_Memory(tensor))
+        return np.zeros(tensor.shape, typestr)
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(map(itemsize.__mul__, tensor.stride())),
+        "typestr": typestr,
+    }
+    # Unlike `Tensor.numpy`, this leaves the storage resizable, which FSDP needs of a weight.
+    return np.asarray(SimpleNamespace(owner=tensor.detach(), __array_interface__=interface))
 
 
 def stored(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,20 +48,6 @@ def _layout(dtype: torch.dtype) -> tuple[str, int]:
     """NumPy's type string, and the bytes of an element."""
     name = "uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")
     return np.dtype(name).str, dtype.itemsize
-
-
-class _Memory:
-    """Unlike `Tensor.numpy`, this leaves the storage resizable, which FSDP needs of a weight."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._owner, (typestr, itemsize) = tensor, _layout(tensor.dtype)
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "strides": tuple([step * itemsize for step in tensor.stride()]),
-            "typestr": typestr,
-        }
 
 
 def from_numpy(array: np.ndarray, device: torch.device) -> torch.Tensor:

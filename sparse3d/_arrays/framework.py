@@ -32,8 +32,7 @@ class _Torch(Framework):
     def device(self, array: torch.Tensor) -> torch.device:
         return array.device
 
-    def is_floating(self, array: torch.Tensor) -> bool:
-        return array.is_floating_point()
+    is_floating = staticmethod(torch.is_floating_point)
 
     def is_integer(self, array: torch.Tensor) -> bool:
         return not (array.is_floating_point() or array.is_complex() or array.dtype == torch.bool)
@@ -105,7 +104,7 @@ class _Torch(Framework):
 
     def to_plan(self, array: torch.Tensor) -> PlanArray:
         array = array.detach()
-        return to_numpy(array) if self.plan_ops(array) == HOST else array
+        return to_numpy(array) if self.plan_ops(array) is HOST else array
 
     def from_plan(self, array: PlanArray, like: torch.Tensor) -> torch.Tensor:
         # The result may be cached, and autograd refuses to save an inference tensor.

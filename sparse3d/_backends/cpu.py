@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -19,6 +20,18 @@ from .._private import EXTENSION_FILE
 _HUGE_PAGE_BYTES = 4 << 20
 
 
+class _Cpu(CpuBackend):
+    def _stack_products(
+        self, lefts: Sequence[torch.Tensor], rights: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        """Each product is written in its place, which spares a copy."""
+        counts = [len(left) for left in lefts]
+        out = lefts[0].new_empty((sum(counts), rights[0].shape[1]))
+        for left, right, part in zip(lefts, rights, out.split(counts), strict=True):
+            torch.mm(left, right, out=part)
+        return out
+
+
 def load(device: torch.device) -> Backend:
     if device.type != "cpu":
         raise BackendUnfit(f"the tensor is on {device}")
@@ -28,7 +41,7 @@ def load(device: torch.device) -> Backend:
 @functools.cache
 def _instance() -> CpuBackend:
     threads = OpenMPThreads(torch.get_num_threads, EXTENSION_FILE)
-    return CpuBackend(TORCH, threads, to_numpy, _new_output)
+    return _Cpu(TORCH, threads, to_numpy, _new_output)
 
 
 def _new_output(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, np.ndarray]:

@@ -77,7 +77,9 @@ def use_backend(name: str | None) -> Iterator[None]:
 def forced_backend() -> str | None:
     name = _forced.get()
     if name is None:
-        name = os.environ.get("SPARSE3D_BACKEND") or "auto"
+        name = os.environ.get("SPARSE3D_BACKEND")
+        if not name:
+            return None
         check_choice("SPARSE3D_BACKEND", name, ("auto", *BACKEND_NAMES))
     return None if name == "auto" else name
 

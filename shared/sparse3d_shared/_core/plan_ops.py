@@ -71,7 +71,7 @@ class PlanOps:
         return array.take(rows, axis=0)
 
     def equal(self, left: PlanArray, right: PlanArray) -> bool:
-        return np.array_equal(left, right)
+        return left.shape == right.shape and bool(np.logical_and.reduce(left == right, None))
 
     def nonzero(self, mask: PlanArray) -> PlanArray:
         return np.flatnonzero(mask)

@@ -1,32 +1,61 @@
 """The forward product. A task sums all taps of a block of output rows in a cached accumulator."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._geometry.neighbours import NeighbourTable
-from .arguments import ComputeArray, ComputeScratch, Int32Array, Int64Scratch, Scratch, StoredArray
+from ..fused_product import Epilogue
+from .arguments import (
+    ComputeArray,
+    ComputeScratch,
+    Int32Array,
+    Int64Array,
+    Int64Scratch,
+    Scratch,
+    StoredArray,
+)
+from .epilogue import ACTIVATIONS, finish_sums
 from .jobs import Job, claim_task, claim_worker, compiled, finish_task, unpack
-from .packing import pack_weight, padded
-from .pairs import SOURCE_MASK, next_tap_list, pair_scratch
+from .packing import Packed
+from .pairs import (
+    LOOKAHEAD,
+    SOURCE_MASK,
+    TAPS_AT_ONCE,
+    collect_pairs,
+    list_bounds,
+    pair_scratch,
+    seal_lists,
+)
+from .panels import panel_edges
 from .threads import Threads
 from .tiles import multiply_rows, prefetch_sources
-from .vectors import DTYPES, TILE_ROWS, copy_row, tile_columns
+from .vectors import DTYPES, TILE_ROWS, copy_row
 
-# Weights are used in blocks of this many input and output channels, which stay in the L2 cache.
-_DEPTH_BLOCK = 256
-_COLUMN_BLOCK = 128
-_ROW_BLOCK = 512
-_IN_ORDER = np.arange(TILE_ROWS, dtype=np.int64)  # The sources of rows that were copied together.
+# A panel's weights for this many input channels stay in the L1 cache while the pairs pass by.
+_DEPTH_BLOCK = 128
+# Half-precision rows are widened this many at a time, for all panels.
+_WIDENED_ROWS = 8 * TILE_ROWS
+_IN_ORDER = np.arange(_WIDENED_ROWS + LOOKAHEAD, dtype=np.int64)  # The sources of widened rows.
+# A pair holds its target's place among the sums in 31 bits.
+_MOST_SUMS = 1 << 30
+CHUNK, AHEAD = 1 << 20, 0
 
 
 class _Arguments(NamedTuple):
     feats: StoredArray
+    joined: StoredArray  # The channels that follow those of `feats`, from `split` on.
     packed: ComputeArray
-    start: ComputeArray  # The bias, padded as a row of `sums` is.
     table: Int32Array
+    order: Int32Array
+    residual: StoredArray
+    slope: ComputeArray
     out: StoredArray
-    sums: ComputeScratch
+    split: int
+    activation: int
+    edges: Int64Array
+    sums: ComputeScratch  # A block of rows, one for the tiles' fillers and one for the residual.
     widened: ComputeScratch
     lists: Int64Scratch
     rows: int
@@ -35,108 +64,144 @@ class _Arguments(NamedTuple):
     group_out: int
     taps: int
     group_in: int
+    chunk: int
+    ahead: int
+    levels: int
 
 
 def tiled_gather_multiply(
     threads: Threads,
     precision: str,
-    feats: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray | None,
+    sources: tuple[np.ndarray, ...],
+    packed: Packed,
     table: NeighbourTable,
-    mirrored: bool,
+    epilogue: Epilogue,
+    block_rows: int,
     out: np.ndarray,
 ) -> None:
-    groups, group_out, taps, group_in = weight.shape
-    rows, compute = table.target_count, DTYPES[precision][1]
-    thread_count = threads.count_for(rows, taps, weight.size)
-    packed = pack_weight(threads, thread_count, weight, mirrored)
-    start = np.zeros((groups, padded(group_out, compute)), compute)
-    if bias is not None:
-        start[:, :group_out] = bias.reshape(groups, group_out)
-
-    # Equal blocks, the same number for each thread.
-    tasks = -(-rows // (_ROW_BLOCK * thread_count)) * thread_count
-    block = -(-rows // tasks)
-    tasks = -(-rows // block)
-    workers = min(thread_count, tasks)
+    """`sources` is one array, or two whose channels together make one group."""
+    shape, dtype = packed.shape, packed.values.dtype
+    workers = threads.count_for(table.target_count, table.taps, packed.values.size)
+    tasks, layout = _layout(shape, dtype, table.target_count, block_rows, workers)
     arguments = _Arguments(
-        feats=feats,
-        packed=packed,
-        start=start,
+        feats=sources[0],
+        joined=sources[-1],
+        packed=packed.values,
         table=table.entries,
+        order=getattr(table, "order", _IN_ORDER[:0]),
+        residual=out[:0] if epilogue.residual is None else epilogue.residual,
+        slope=np.array(epilogue.negative_slope, dtype),
         out=out,
-        sums=Scratch(block * start.size, compute),
-        widened=Scratch(TILE_ROWS * _DEPTH_BLOCK, compute),
-        lists=pair_scratch(block),
-        rows=rows,
-        block=block,
-        groups=groups,
-        group_out=group_out,
-        taps=taps,
-        group_in=group_in,
+        split=sources[0].shape[1] // shape[0],
+        activation=ACTIVATIONS.index(epilogue.activation),
+        **layout,
     )
     Job(compiled(_gather_multiply_kernel, precision), tasks, workers, arguments).run(threads)
 
 
+@functools.lru_cache(1024)
+def _layout(
+    shape: tuple[int, ...], dtype: np.dtype, rows: int, block_rows: int, threads: int
+) -> tuple[int, dict[str, Any]]:
+    """The tasks, and the kernel's constant arguments."""
+    groups, group_out, taps, group_in = shape
+    edges = panel_edges(group_out, dtype)
+    sum_pitch = groups * int(edges[-1])
+    # Equal blocks, the same number for each thread.
+    tasks = -(-rows // (min(block_rows, _MOST_SUMS // sum_pitch) * threads)) * threads
+    block = -(-rows // tasks)
+    layout = {
+        "edges": edges,
+        "sums": Scratch((block + 2) * sum_pitch, dtype),
+        "widened": Scratch(_WIDENED_ROWS * _DEPTH_BLOCK, dtype),
+        "lists": pair_scratch(block),
+        "rows": rows,
+        "block": block,
+        "groups": groups,
+        "group_out": group_out,
+        "taps": taps,
+        "group_in": group_in,
+        "chunk": CHUNK,
+        # A shallow tile is over before the next one's rows could arrive.
+        "ahead": AHEAD or TILE_ROWS * (1 if group_in > 32 else 3),
+        "levels": _DEPTH_BLOCK,
+    }
+    return -(-rows // block), layout
+
+
 def _gather_multiply_kernel(precision: str) -> Any:
     stored, compute = DTYPES[precision]
-    is_half, width = stored is not compute, tile_columns(compute)
-    # Half-precision rows are widened for each block of columns, so their blocks are wide, not deep.
-    levels, columns = (_COLUMN_BLOCK, _DEPTH_BLOCK) if is_half else (_DEPTH_BLOCK, _COLUMN_BLOCK)
+    is_half = stored is not compute
 
     def kernel(job: Any) -> None:
         worker = claim_worker(job)
         if worker < 0:
             return
         args = unpack(job, _Arguments, (stored, compute), worker)
-        feats, sums, widened, lists = args.feats, args.sums, args.widened, args.lists
-        groups, group_out, group_in = args.groups, args.group_out, args.group_in
-        in_pitch, sum_pitch = groups * group_in, len(args.start)
-        padded_out = sum_pitch // groups
+        packed, edges, sums, lists = args.packed, args.edges, args.sums, args.lists
+        groups, group_out, taps, group_in = args.groups, args.group_out, args.taps, args.group_in
+        widened, split, panels = args.widened, args.split, len(edges) - 1
+        padded_out = edges[panels]
+        sum_pitch = groups * padded_out
+        spare, addend = args.block * sum_pitch, (args.block + 1) * sum_pitch
+        sums[spare : addend + sum_pitch] = 0
+        chunk = _WIDENED_ROWS if is_half else args.chunk
 
         task = claim_task(job)
         while task >= 0:
             first = task * args.block
             rows = min(args.block, args.rows - first)
             for row in range(rows):
-                copy_row(sum_pitch, args.start, 0, sums, row * sum_pitch, width)
+                copy_row(sum_pitch, packed, len(packed) - sum_pitch, sums, row * sum_pitch)
 
-            for tap in range(args.taps):
-                first_pair, end = next_tap_list(args.table, args.taps, tap, first, rows, lists)
-                for group in range(groups):
-                    for level in range(0, group_in, levels):
-                        depth = min(levels, group_in - level)
-                        shift = group * group_in + level
-                        for column in range(0, padded_out, columns):
-                            panels = min(columns, padded_out - column) // width
-                            weights = ((tap * groups + group) * padded_out + column) * group_in
-                            for pair in range(first_pair, end, TILE_ROWS):
-                                tile = min(TILE_ROWS, end - pair)
-                                if pair + tile < end:
-                                    ahead = pair + tile
-                                    prefetch_sources(depth, feats, lists, ahead, in_pitch, shift)
-                                if is_half:
-                                    for row in range(tile):
-                                        source = lists[np.uint64(pair + row)] & SOURCE_MASK
-                                        copy_row(
-                                            depth, feats, source * in_pitch + shift,
-                                            widened, row * _DEPTH_BLOCK, width,
-                                        )  # fmt: skip
-                                    left = widened, _IN_ORDER, 0, _DEPTH_BLOCK, 0
-                                else:
-                                    left = feats, lists, pair, in_pitch, shift
-                                multiply_rows(
-                                    tile, panels, depth, *left,
-                                    args.packed, weights + level * width, group_in * width,
-                                    sums, lists, pair, sum_pitch, group * padded_out + column,
-                                )  # fmt: skip
+            for matrix in range(taps * groups):
+                tap, group = matrix // groups, matrix % groups
+                if group == 0 and tap % TAPS_AT_ONCE == 0:
+                    end_tap = min(tap + TAPS_AT_ONCE, taps)
+                    collect_pairs(
+                        args.table, taps, tap, end_tap, first, rows, sum_pitch, lists, args.order
+                    )
+                    seal_lists(lists, end_tap - tap, spare)
+                first_pair, end = list_bounds(lists, tap % TAPS_AT_ONCE)
+                level = 0
+                while level < group_in:
+                    if level < split:
+                        feats, pitch, shift = args.feats, groups * split, group * split + level
+                        depth = min(args.levels, split - level)
+                    else:
+                        feats, pitch, shift = args.joined, group_in - split, level - split
+                        depth = min(args.levels, group_in - level)
+                    for pair in range(first_pair, end, chunk):
+                        pairs = min(chunk, end - pair)
+                        if is_half:
+                            for row in range(-(-pairs // TILE_ROWS) * TILE_ROWS):
+                                if row % TILE_ROWS == 0:
+                                    later = pair + row + 2 * TILE_ROWS
+                                    prefetch_sources(depth, feats, lists, later, pitch, shift)
+                                source = lists[np.uint64(pair + row)] & SOURCE_MASK
+                                copy_row(depth, feats, source * pitch + shift, widened, row * depth)
+                            left = widened, _IN_ORDER, 0, depth, 0, 0
+                        else:
+                            left = feats, lists, pair, pitch, shift, args.ahead
+                        for panel in range(panels):
+                            column, width = edges[panel], edges[panel + 1] - edges[panel]
+                            multiply_rows(
+                                pairs, width, depth, *left,
+                                packed, (matrix * padded_out + column) * group_in + level * width,
+                                sums, lists, pair, group * padded_out + column,
+                            )  # fmt: skip
+                    level += depth
 
             for row in range(rows):
+                place = np.int64(args.order[first + row]) if len(args.order) else first + row
                 for group in range(groups):
                     source = row * sum_pitch + group * padded_out
-                    target = ((first + row) * groups + group) * group_out
-                    copy_row(group_out, sums, source, args.out, target, width)
+                    target = (place * groups + group) * group_out
+                    if len(args.residual):
+                        copy_row(group_out, args.residual, target, sums, addend)
+                    if len(args.residual) or args.activation:
+                        finish_sums(padded_out, sums, source, addend, args.activation, args.slope)
+                    copy_row(group_out, sums, source, args.out, target)
             task = finish_task(job)
 
     return kernel

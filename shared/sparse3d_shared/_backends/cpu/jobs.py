@@ -68,14 +68,19 @@ def _cache_digest() -> str:
     return digest.hexdigest()[:12]
 
 
+@functools.cache
+def _entry_point(kernel: Any) -> tuple[int, Callable[[int], None]]:
+    return kernel.address, _KERNEL_TYPE(kernel.address)
+
+
 class Job:
     """A kernel with its arguments: ints, scratch, and arrays that it sees flat, in memory order."""
 
     def __init__(self, kernel: Any, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
-        words, scratch_words, scratch_bytes = [0, 0, 0, tasks, workers], [], 0
+        words, scratch_words, scratch_bytes = [0, 0, 0, tasks, min(workers, tasks)], [], 0
         for argument in arguments:
-            if isinstance(argument, np.ndarray):
-                words += argument.ctypes.data, argument.size
+            if isinstance(argument, np.ndarray):  # The interface costs a third of `ctypes.data`.
+                words += argument.__array_interface__["data"][0], argument.size
             elif isinstance(argument, Scratch):
                 size = -(-argument.size // CACHE_LINE) * CACHE_LINE
                 scratch_words.append(len(words))
@@ -83,21 +88,27 @@ class Job:
                 scratch_bytes += workers * size * np.dtype(argument.dtype).itemsize
             else:
                 words += argument, 0
-        # One allocation for all scratch: each costs as much as multiplying a few hundred pairs.
-        self._scratch = np.empty(scratch_bytes + CACHE_LINE, np.uint8)
-        start = -(-self._scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
-        for word in scratch_words:
-            words[word] += start
+        if scratch_words:
+            # One allocation for all: each costs as much as multiplying a few hundred pairs.
+            self._scratch = np.empty(scratch_bytes + CACHE_LINE, np.uint8)
+            start = -(-self._scratch.__array_interface__["data"][0] // CACHE_LINE) * CACHE_LINE
+            for word in scratch_words:
+                words[word] += start
         self._words = array.array("q", words)
         # A helper thread holds the job, so its arrays outlive an interrupted caller.
         self._kernel, self._arguments = kernel, arguments
-        self.function_address, self.address = kernel.address, self._words.buffer_info()[0]
+        self.function_address, self._function = _entry_point(kernel)
+        self.address = self._words.buffer_info()[0]
 
     def work(self) -> None:
-        _KERNEL_TYPE(self.function_address)(self.address)
+        self._function(self.address)
 
     def run(self, threads: Threads) -> None:
-        threads.run(self, self._words[_WORKERS])
+        workers = self._words[_WORKERS]
+        if workers > 1 and (most := threads.size()) > 1:
+            threads.run(self, min(workers, most))
+        else:
+            self._function(self.address)
         # A C function cannot raise; it prints the error and returns early.
         if self._words[_FINISHED] != self._words[_TASKS]:
             raise RuntimeError("A sparse3d CPU kernel stopped early. Please report this as a bug.")

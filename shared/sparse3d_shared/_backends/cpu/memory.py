@@ -11,7 +11,7 @@ def aligned_empty(size: int, dtype: Any) -> np.ndarray:
     """An array that starts on a cache line, so that no vector load straddles two."""
     length = size * np.dtype(dtype).itemsize
     raw = np.empty(length + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
+    start = -raw.__array_interface__["data"][0] % CACHE_LINE
     return raw[start : start + length].view(dtype)
 
 

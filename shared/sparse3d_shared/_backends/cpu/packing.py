@@ -1,33 +1,31 @@
 """Weights and their gradients in the tiles' order: (tap, group, panel, input channel, column)."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arguments import ComputeArray
+from .arguments import ComputeArray, Int64Array
 from .jobs import Job, claim_task, compiled, finish_task, unpack
 from .memory import aligned_empty
+from .panels import panel_edges
 from .threads import Threads
-from .vectors import DTYPES, tile_columns
+from .vectors import DTYPES, copy_row, lanes_of, transpose_square
 
 _ELEMENTS_PER_THREAD = 1 << 16
+_PRECISIONS = {4: "float32", 8: "float64"}
 
 
-def padded(channels: int, dtype: Any) -> int:
-    """The output channels of a group, rounded up to whole panels."""
-    width = tile_columns(dtype)
-    return -(-channels // width) * width
-
-
-def empty_packed(weight: np.ndarray, copies: int = 1) -> np.ndarray:
-    groups, group_out, taps, group_in = weight.shape
-    size = taps * groups * padded(group_out, weight.dtype) * group_in
-    return aligned_empty(copies * size, weight.dtype)
+class Packed(NamedTuple):
+    shape: tuple[int, ...]  # The weight's.
+    values: np.ndarray  # The weight, and then the bias, with each group padded as its panels are.
 
 
 class _PackArguments(NamedTuple):
     weight: ComputeArray
+    bias: ComputeArray
     packed: ComputeArray
+    edges: Int64Array
     groups: int
     group_out: int
     group_in: int
@@ -41,6 +39,7 @@ class _PackArguments(NamedTuple):
 class _SumArguments(NamedTuple):
     out: ComputeArray
     copies: ComputeArray
+    edges: Int64Array
     groups: int
     group_out: int
     taps: int
@@ -48,76 +47,99 @@ class _SumArguments(NamedTuple):
 
 
 def pack_weight(
-    threads: Threads, thread_count: int, weight: np.ndarray, mirrored: bool
-) -> np.ndarray:
-    """Never cached: training code edits weights in ways that no version counter sees."""
+    threads: Threads, weight: np.ndarray, bias: np.ndarray | None, mirrored: bool
+) -> Packed:
+    """Only frozen weights may keep the result: training edits others unseen."""
     if min(weight.strides) < 0:
         weight = weight.copy()
-    packed, steps = empty_packed(weight), [stride // weight.itemsize for stride in weight.strides]
-    span = 1 + sum([step * (size - 1) for step, size in zip(steps, weight.shape, strict=True)])
-    memory = weight
+    shape, dtype = weight.shape, weight.dtype
+    size, span, layout = _layout(shape, weight.strides, dtype, mirrored)
     if span != weight.size:  # The kernel indexes all the memory under the view.
-        memory = np.lib.stride_tricks.as_strided(weight, (span,), (weight.itemsize,))
-    groups, group_out, taps, group_in = weight.shape
-    group_step, out_step, tap_step, in_step = steps
-    arguments = _PackArguments(
-        weight=memory,
-        packed=packed,
-        groups=groups,
-        group_out=group_out,
-        group_in=group_in,
-        origin=tap_step * (taps - 1) if mirrored else 0,
-        group_step=group_step,
-        out_step=out_step,
-        tap_step=-tap_step if mirrored else tap_step,
-        in_step=in_step,
-    )
-    _job(_pack_kernel, groups * taps, thread_count, packed, arguments).run(threads)
-    return packed
+        weight = np.lib.stride_tricks.as_strided(weight, (span,), (dtype.itemsize,))
+    packed = aligned_empty(size, dtype)
+    bias = packed[:0] if bias is None else np.ascontiguousarray(bias)
+    arguments = _PackArguments(weight=weight, bias=bias, packed=packed, **layout)
+    kernel = compiled(_pack_kernel, _PRECISIONS[dtype.itemsize])
+    Job(kernel, shape[0] * shape[2], 1 + size // _ELEMENTS_PER_THREAD, arguments).run(threads)
+    return Packed(shape, packed)
 
 
-def sum_packed(threads: Threads, thread_count: int, copies: np.ndarray, out: np.ndarray) -> None:
+@functools.lru_cache(1024)
+def _layout(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, mirrored: bool
+) -> tuple[int, int, dict[str, Any]]:
+    """The packed size, the span of the weight's memory, and the kernel's constant arguments."""
+    groups, group_out, taps, group_in = shape
+    group_step, out_step, tap_step, in_step = steps = [each // dtype.itemsize for each in strides]
+    edges = panel_edges(group_out, dtype)
+    span = 1 + sum(step * (size - 1) for step, size in zip(steps, shape, strict=True))
+    layout = {
+        "edges": edges,
+        "groups": groups,
+        "group_out": group_out,
+        "group_in": group_in,
+        "origin": tap_step * (taps - 1) if mirrored else 0,
+        "group_step": group_step,
+        "out_step": out_step,
+        "tap_step": -tap_step if mirrored else tap_step,
+        "in_step": in_step,
+    }
+    return groups * int(edges[-1]) * (taps * group_in + 1), span, layout
+
+
+def sum_packed(threads: Threads, copies: np.ndarray, out: np.ndarray) -> None:
     """Add packed gradients up, in order, into a contiguous weight. Overwrites the first copy."""
     groups, group_out, taps, group_in = out.shape
     arguments = _SumArguments(
-        out=out, copies=copies, groups=groups, group_out=group_out, taps=taps, group_in=group_in
+        out=out,
+        copies=copies,
+        edges=panel_edges(group_out, out.dtype),
+        groups=groups,
+        group_out=group_out,
+        taps=taps,
+        group_in=group_in,
     )
-    _job(_sum_kernel, groups * taps, thread_count, copies, arguments).run(threads)
-
-
-def _job(
-    build: Any, matrices: int, thread_count: int, packed: np.ndarray, arguments: tuple[Any, ...]
-) -> Job:
-    """A task for each matrix, which is one tap of one group."""
-    workers = min(thread_count, 1 + packed.size // _ELEMENTS_PER_THREAD)
-    kernel = compiled(build, "float32" if packed.itemsize == 4 else "float64")
-    return Job(kernel, matrices, workers, arguments)
+    kernel = compiled(_sum_kernel, _PRECISIONS[out.itemsize])
+    Job(kernel, groups * taps, 1 + copies.size // _ELEMENTS_PER_THREAD, arguments).run(threads)
 
 
 def _pack_kernel(precision: str) -> Any:
     stored, compute = DTYPES[precision]
-    width = tile_columns(compute)
+    lanes = lanes_of(compute)
 
     def kernel(job: Any) -> None:
         args = unpack(job, _PackArguments, (stored, compute), 0)
         weight, packed, out_step, in_step = args.weight, args.packed, args.out_step, args.in_step
-        groups, group_out, group_in = args.groups, args.group_out, args.group_in
-        panels, at = -(-group_out // width), np.uint64
+        groups, group_out, group_in, edges = args.groups, args.group_out, args.group_in, args.edges
+        padded_out, at = edges[len(edges) - 1], np.uint64
         task = claim_task(job)
-        while task >= 0:
+        while task >= 0:  # One tap of one group.
             matrix = args.origin + task // groups * args.tap_step + task % groups * args.group_step
-            for panel in range(panels):
-                columns = min(width, group_out - panel * width)
-                for level in range(group_in):
-                    source = matrix + panel * width * out_step + level * in_step
-                    target = ((task * panels + panel) * group_in + level) * width
-                    if columns == width:  # A loop of constant length is unrolled.
-                        for column in range(width):
-                            packed[at(target + column)] = weight[at(source + column * out_step)]
-                    else:
-                        for column in range(width):
-                            value = weight[at(source + min(column, columns - 1) * out_step)]
-                            packed[at(target + column)] = value if column < columns else 0
+            for panel in range(len(edges) - 1):
+                width = edges[panel + 1] - edges[panel]
+                for column in range(edges[panel], edges[panel + 1], lanes):
+                    source, columns = matrix + column * out_step, min(lanes, group_out - column)
+                    target = (task * padded_out + edges[panel]) * group_in + column - edges[panel]
+                    level = 0
+                    while columns == lanes and in_step == 1 and level + lanes <= group_in:
+                        transpose_square(
+                            weight, source + level, out_step, packed, target + level * width, width
+                        )
+                        level += lanes
+                    for rest in range(level, group_in):
+                        row, place = source + rest * in_step, target + rest * width
+                        if columns == lanes and out_step == 1:
+                            copy_row(lanes, weight, row, packed, place)
+                            continue
+                        for lane in range(lanes):
+                            value = weight[at(row + min(lane, columns - 1) * out_step)]
+                            packed[at(place + lane)] = value if lane < columns else 0
+            if task < groups:
+                target = len(packed) - (groups - task) * padded_out
+                packed[target : target + padded_out] = 0
+                copy_row(
+                    min(group_out, len(args.bias)), args.bias, task * group_out, packed, target
+                )
             task = finish_task(job)
 
     return kernel
@@ -125,26 +147,37 @@ def _pack_kernel(precision: str) -> Any:
 
 def _sum_kernel(precision: str) -> Any:
     stored, compute = DTYPES[precision]
-    width = tile_columns(compute)
+    lanes = lanes_of(compute)
 
     def kernel(job: Any) -> None:
         args = unpack(job, _SumArguments, (stored, compute), 0)
-        out, copies = args.out, args.copies
+        out, copies, edges, at = args.out, args.copies, args.edges, np.uint64
         groups, group_out, taps, group_in = args.groups, args.group_out, args.taps, args.group_in
-        panels, panel_size, at = -(-group_out // width), group_in * width, np.uint64
-        copy_size = taps * groups * panels * panel_size
+        padded_out, out_step = edges[len(edges) - 1], taps * group_in
+        copy_size = taps * groups * padded_out * group_in
         task = claim_task(job)
         while task >= 0:
             tap, group = task // groups, task % groups
-            for panel in range(panels):
-                total = (task * panels + panel) * panel_size
-                for copy in range(total + copy_size, len(copies), copy_size):
-                    for element in range(panel_size):
-                        copies[at(total + element)] += copies[at(copy + element)]
-                for column in range(min(width, group_out - panel * width)):
-                    row = ((group * group_out + panel * width + column) * taps + tap) * group_in
-                    for level in range(group_in):
-                        out[at(row + level)] = copies[at(total + level * width + column)]
+            for panel in range(len(edges) - 1):
+                width = edges[panel + 1] - edges[panel]
+                start = (task * padded_out + edges[panel]) * group_in
+                total = copies[start : start + width * group_in]
+                for copy in range(start + copy_size, len(copies), copy_size):
+                    for element in range(len(total)):
+                        total[at(element)] += copies[at(copy + element)]
+                for column in range(0, width, lanes):
+                    first = edges[panel] + column
+                    target = (group * group_out + first) * out_step + tap * group_in
+                    columns, level = min(lanes, group_out - first), 0
+                    while columns == lanes and level + lanes <= group_in:
+                        transpose_square(
+                            total, level * width + column, width, out, target + level, out_step
+                        )
+                        level += lanes
+                    for rest in range(level, group_in):
+                        for lane in range(columns):
+                            value = total[at(rest * width + column + lane)]
+                            out[at(target + lane * out_step + rest)] = value
             task = finish_task(job)
 
     return kernel

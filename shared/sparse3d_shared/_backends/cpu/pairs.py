@@ -15,12 +15,13 @@ from numba.extending import intrinsic
 
 from .arguments import Scratch
 from .memory import odd_multiple
-from .vectors import buffered, lane_bits, prefetch
+from .vectors import TILE_ROWS, buffered, copy_row, lane_bits, prefetch
 
 TAPS_AT_ONCE = 32
 SOURCE_MASK = (1 << 32) - 1
-# Prefetching reads this far past the end of a list.
-_SLACK = 16
+# A list is followed by this many pairs that tiles may fetch, after those that fill its last tile.
+LOOKAHEAD = 32
+_SLACK = LOOKAHEAD + 2 * TILE_ROWS
 _ROWS_AHEAD = 16
 
 
@@ -46,6 +47,7 @@ def collect_pairs(
     rows: int,
     target_pitch: int,
     lists: np.ndarray,
+    order: np.ndarray,
 ) -> None:
     """List the pairs of some taps. The target is `(row - first_row) * target_pitch`."""
     at = np.uint64  # Unsigned indices spare Numba's test for negative ones.
@@ -53,9 +55,12 @@ def collect_pairs(
         lists[number] = list_bounds(lists, number)[0]
     wanted = (1 << (end_tap - first_tap)) - 1
     for row in range(rows):
-        entry = (first_row + row) * taps + first_tap
+        place, later = first_row + row, first_row + row + _ROWS_AHEAD
+        if len(order):
+            place, later = order[at(place)], order[at(min(later, len(order) - 1))]
+        entry = place * taps + first_tap
         for line in range(0, TAPS_AT_ONCE + 1, 16):
-            prefetch(table, entry + _ROWS_AHEAD * taps + line)
+            prefetch(table, later * taps + first_tap + line)
         if entry + TAPS_AT_ONCE <= len(table):
             present = _non_negative_bits(table, entry) & wanted
         else:
@@ -72,12 +77,28 @@ def collect_pairs(
 
 
 @numba.njit(forceinline=True)
+def seal_lists(lists: np.ndarray, count: int, spare_target: int) -> None:
+    """Fill each list's last tile with pairs that go to a spare row, and put the next list after."""
+    for number in range(count - 1, -1, -1):
+        first, end = list_bounds(lists, number)
+        if end > first:
+            filler = (spare_target << 32) + (lists[np.uint64(end - 1)] & SOURCE_MASK)
+            for place in range(TILE_ROWS):
+                lists[np.uint64(end + place)] = filler
+        whole = first + -(-(end - first) // TILE_ROWS) * TILE_ROWS
+        following = list_bounds(lists, min(number + 1, count - 1))[0]
+        copy_row(LOOKAHEAD, lists, following, lists, whole)
+
+
+@numba.njit(forceinline=True)
 def next_tap_list(
     table: np.ndarray, taps: int, tap: int, first_row: int, rows: int, lists: np.ndarray
 ) -> tuple[int, int]:
     """The bounds of a tap's list, for a caller that takes every tap in order."""
     if tap % TAPS_AT_ONCE == 0:
-        collect_pairs(table, taps, tap, min(tap + TAPS_AT_ONCE, taps), first_row, rows, 1, lists)
+        collect_pairs(
+            table, taps, tap, min(tap + TAPS_AT_ONCE, taps), first_row, rows, 1, lists, table[:0]
+        )
     return list_bounds(lists, tap % TAPS_AT_ONCE)
 
 

@@ -3,7 +3,8 @@
 Numba has no half types, so kernels see float16 as int16 and bfloat16 as uint16.
 """
 
-import functools
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from .memory import CACHE_LINE
+
 # By precision: the dtype that kernels see, and the one that they compute in.
 DTYPES = {
     "float16": (np.int16, np.float32),
@@ -21,33 +24,33 @@ DTYPES = {
     "float64": (np.float64, np.float64),
 }
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-_IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
+_TRIPLE, CPU_NAME, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = frozenset(each[1:] for each in _FEATURES.split(",") if each.startswith("+"))
+IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
 # Without the instructions, LLVM calls a runtime helper that Numba may not link.
-CONVERTS_FLOAT16 = _IS_ARM or "+f16c" in _FEATURES.split(",")
+CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 
 
-def _tile_shape() -> tuple[int, int]:
-    """Rows and bytes per row: as many sums as the registers hold beside one row of operands."""
-    features = _FEATURES.split(",")
-    if "+avx512f" in features:
-        return 8, 128
-    if "+fma" in features or _IS_ARM:
-        return 6, 64
-    return 4, 64 if "+avx" in features else 32
+def _tile_shape() -> tuple[int, int, int]:
+    """Rows, vectors a row and bytes a vector: the sums that fit beside one row of operands."""
+    if "avx512f" in FEATURES:
+        return 8, 3, 64
+    if IS_ARM:
+        return 6, 4, 16
+    return 6 if "fma" in FEATURES else 4, 2, 32 if "avx" in FEATURES else 16
 
 
-TILE_ROWS, _TILE_BYTES = _tile_shape()
+TILE_ROWS, TILE_VECTORS, _VECTOR_BYTES = _tile_shape()
+REGISTERS = 32 if IS_ARM or "avx512f" in FEATURES else 16
 # On Arm, LLVM pairs the loads of unrolled steps, which pushes sums out of the registers.
-TILE_UNROLL = 1 if _IS_ARM else 4
+TILE_UNROLL = 1 if IS_ARM else 4
 # The widest step of a reduction. On Arm, LLVM loads its operands first, and they must fit too.
-REDUCE_BYTES = 128 if _IS_ARM else 256
+REDUCE_BYTES = 128 if IS_ARM else 256
 _I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
-@functools.cache
-def tile_columns(dtype: Any) -> int:
-    return _TILE_BYTES // np.dtype(dtype).itemsize
+def lanes_of(dtype: Any) -> int:
+    return _VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
 class Buffer:
@@ -59,7 +62,7 @@ class Buffer:
         self.dtype = array_type.dtype
         self.element = context.get_data_type(self.dtype)
         self.data = self._array.data
-        self.panel_width = _TILE_BYTES * 8 // self.dtype.bitwidth
+        self.lanes = _VECTOR_BYTES * 8 // self.dtype.bitwidth
 
     def pointer(self, offset: Any, width: int = 1) -> Any:
         builder = self._builder
@@ -111,7 +114,7 @@ def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 def lane_bits(builder: Any, flags: Any) -> Any:
     """An int64 with a bit for each lane of a comparison's result. Lanes come in sixteens."""
     lanes = flags.type.count
-    if not _IS_ARM:
+    if not IS_ARM:
         return builder.zext(builder.bitcast(flags, ir.IntType(lanes)), I64)
     # Arm has no instruction for that cast, and older LLVM moves the lanes out one by one.
     bits = ir.Constant(ir.VectorType(ir.IntType(16), 16), [1 << lane for lane in range(16)])
@@ -128,43 +131,89 @@ def lane_bits(builder: Any, flags: Any) -> Any:
 
 @intrinsic
 def copy_row(
-    typing_context: Any,
-    count: Any,
-    source: Any,
-    source_start: Any,
-    target: Any,
-    target_start: Any,
-    target_panel_step: Any,
+    typing_context: Any, count: Any, source: Any, source_start: Any, target: Any, target_start: Any
 ) -> Any:
-    """Copy `count` values, converting them. Each panel of them lands one step after the last."""
+    """Copy `count` values, converting them."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        count, source, source_start, target, target_start, step = buffered(
+        count, source, source_start, target, target_start = buffered(
             context, builder, signature, values
         )
-        add, mul = builder.add, builder.mul
-        width = min(source.panel_width, target.panel_width)
+        width = CACHE_LINE * 8 // max(source.dtype.bitwidth, target.dtype.bitwidth)
 
-        def move(panel: Any, lane: Any, lanes: int) -> None:
-            vector = source.load(add(add(source_start, mul(panel, I64(width))), lane), lanes)
+        def move(offset: Any, lanes: int) -> None:
+            vector = source.load(builder.add(source_start, offset), lanes)
             vector = convert(builder, vector, source.dtype, target.dtype)
-            target.store(vector, add(add(target_start, mul(panel, step)), lane))
+            target.store(vector, builder.add(target_start, offset))
 
-        panels = builder.udiv(count, I64(width))
-        with cgutils.for_range(builder, panels) as loop:
+        whole = builder.and_(count, I64(-width))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(width)) as (offset, _):
             keep_rolled(builder)
-            move(loop.index, I64(0), width)
+            move(offset, width)
         # The rest in halves, quarters and so on.
-        rest = builder.urem(count, I64(width))
-        with builder.if_then(cgutils.is_not_null(builder, rest)):
+        with builder.if_then(builder.icmp_signed("!=", count, whole)):
             for lanes in (width >> shift for shift in range(1, width.bit_length())):
-                with builder.if_then(cgutils.is_not_null(builder, builder.and_(rest, I64(lanes)))):
-                    move(panels, builder.and_(rest, I64(-2 * lanes)), lanes)
+                with builder.if_then(cgutils.is_not_null(builder, builder.and_(count, I64(lanes)))):
+                    move(builder.and_(count, I64(-2 * lanes)), lanes)
         return context.get_dummy_value()
 
-    return void_signature(
-        count, source, source_start, target, target_start, target_panel_step
-    ), generate
+    return void_signature(count, source, source_start, target, target_start), generate
+
+
+@intrinsic
+def transpose_square(
+    typing_context: Any,
+    source: Any,
+    source_start: Any,
+    source_pitch: Any,
+    target: Any,
+    target_start: Any,
+    target_pitch: Any,
+) -> Any:
+    """Copy as many rows as a vector has lanes, a vector from each, into as many columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source, source_start, source_pitch, target, target_start, target_pitch = buffered(
+            context, builder, signature, values
+        )
+        lanes, half = source.lanes, source.lanes // 2
+        rows = [
+            source.load(builder.add(source_start, builder.mul(source_pitch, I64(row))), lanes)
+            for row in range(lanes)
+        ]
+        zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+        masks = [ir.Constant(ir.VectorType(_I32, lanes), zipped[n : n + lanes]) for n in (0, lanes)]
+        # Each perfect shuffle moves one bit of the row's number into the lane's.
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [builder.shuffle_vector(*pair, mask) for pair in pairs for mask in masks]
+        for row, vector in enumerate(rows):
+            target.store(vector, builder.add(target_start, builder.mul(target_pitch, I64(row))))
+        return context.get_dummy_value()
+
+    layout = source, source_start, source_pitch, target, target_start, target_pitch
+    return void_signature(*layout), generate
+
+
+@contextlib.contextmanager
+def cases(builder: Any, value: Any) -> Iterator[Callable[[int | None], Any]]:
+    """A switch on an int64: `with case(n)` holds the code for n, and `case(None)` for the rest."""
+    done = builder.append_basic_block("cases.done")
+    switch = builder.switch(value, done)
+
+    @contextlib.contextmanager
+    def case(number: int | None) -> Iterator[None]:
+        block = builder.append_basic_block(f"case.{number}")
+        if number is None:
+            switch.default = block
+        else:
+            switch.add_case(I64(number), block)
+        builder.position_at_end(block)
+        yield
+        builder.branch(done)
+
+    yield case
+    builder.position_at_end(done)
 
 
 def keep_rolled(builder: Any) -> None:

@@ -9,14 +9,23 @@ import numba
 import numpy as np
 
 from ..._geometry.neighbours import NeighbourTable
-from .arguments import ComputeArray, ComputeScratch, Int32Array, Int64Scratch, Scratch, StoredArray
+from .arguments import (
+    ComputeArray,
+    ComputeScratch,
+    Int32Array,
+    Int64Array,
+    Int64Scratch,
+    Scratch,
+    StoredArray,
+)
 from .jobs import Job, claim_task, claim_worker, compiled, finish_task, unpack
-from .memory import odd_multiple
-from .packing import empty_packed, padded, sum_packed
+from .memory import aligned_empty, odd_multiple
+from .packing import sum_packed
 from .pairs import SOURCE_MASK, TAPS_AT_ONCE, collect_pairs, list_bounds, pair_scratch
+from .panels import panel_edges
 from .threads import Threads
 from .tiles import add_outer_products, prefetch_sources
-from .vectors import DTYPES, TILE_ROWS, copy_row, tile_columns
+from .vectors import DTYPES, TILE_ROWS, copy_row
 
 # Sources are gathered this many at a time, in blocks of this many channels.
 _PAIR_BLOCK = 128
@@ -32,6 +41,7 @@ class _Arguments(NamedTuple):
     source_feats: StoredArray
     table: Int32Array
     copies: ComputeArray
+    edges: Int64Array
     gathered: ComputeScratch
     stretch: ComputeScratch
     lists: Int64Scratch
@@ -62,7 +72,9 @@ def tiled_weight_gradient(
     tap_sets = min(taps, max(-(-taps // TAPS_AT_ONCE), -(-8 * thread_count // ranges)))
     workers = min(thread_count, ranges * tap_sets)
 
-    copies = empty_packed(out, ranges)
+    edges = panel_edges(group_out, out.dtype)
+    padded_out = int(edges[-1])
+    copies = aligned_empty(ranges * taps * groups * padded_out * group_in, compute)
     # Narrow rows all fit in the cache, and need no padding.
     source_pitch = group_in if group_in <= 32 else odd_multiple(min(group_in, _CHANNEL_BLOCK), 16)
     panel_rows = odd_multiple(min(rows, _STRETCH), 1)
@@ -71,8 +83,9 @@ def tiled_weight_gradient(
         source_feats=source_feats,
         table=table.entries,
         copies=copies,
-        gathered=Scratch(_PAIR_BLOCK * source_pitch, compute),
-        stretch=Scratch(panel_rows * padded(group_out, compute), compute),
+        edges=edges,
+        gathered=Scratch(_PAIR_BLOCK * source_pitch + TILE_ROWS, compute),
+        stretch=Scratch(panel_rows * padded_out, compute),
         lists=pair_scratch(panel_rows),
         rows=rows,
         ranges=ranges,
@@ -86,12 +99,11 @@ def tiled_weight_gradient(
     )
     kernel = compiled(_weight_gradient_kernel, precision)
     Job(kernel, ranges * tap_sets, workers, arguments).run(threads)
-    sum_packed(threads, thread_count, copies, out)
+    sum_packed(threads, copies, out)
 
 
 def _weight_gradient_kernel(precision: str) -> Any:
     stored, compute = DTYPES[precision]
-    width = tile_columns(compute)
 
     def kernel(job: Any) -> None:
         worker = claim_worker(job)
@@ -101,11 +113,13 @@ def _weight_gradient_kernel(precision: str) -> Any:
         target_feats, source_feats, copies = args.target_feats, args.source_feats, args.copies
         gathered, stretch, lists = args.gathered, args.stretch, args.lists
         groups, group_out, taps, group_in = args.groups, args.group_out, args.taps, args.group_in
-        tap_sets, pitch, panel_step = args.tap_sets, args.source_pitch, args.panel_rows * width
-        panels = -(-group_out // width)
-        matrix_size = panels * group_in * width
-        # The last panel's padding is multiplied too, and stray denormals are slow.
-        stretch[group_out // width * panel_step :] = 0
+        tap_sets, pitch, panel_rows = args.tap_sets, args.source_pitch, args.panel_rows
+        edges, panels = args.edges, len(args.edges) - 1
+        matrix_size = edges[panels] * group_in
+        # Padding is multiplied too, and stray denormals are slow.
+        gathered[:] = 0
+        if edges[panels] > group_out:
+            stretch[edges[panels - 1] * panel_rows :] = 0
 
         task = claim_task(job)
         while task >= 0:
@@ -117,11 +131,18 @@ def _weight_gradient_kernel(precision: str) -> Any:
             end = args.rows * (part + 1) // args.ranges
             for first in range(args.rows * part // args.ranges, end, _STRETCH):
                 rows = min(_STRETCH, end - first)
-                collect_pairs(args.table, taps, first_tap, end_tap, first, rows, width, lists)
+                collect_pairs(
+                    args.table, taps, first_tap, end_tap, first, rows, 1, lists, args.table[:0]
+                )
                 for group in range(groups):
                     for row in range(rows):
                         target = ((first + row) * groups + group) * group_out
-                        copy_row(group_out, target_feats, target, stretch, row * width, panel_step)
+                        for panel in range(panels):
+                            column, width = edges[panel], edges[panel + 1] - edges[panel]
+                            copy_row(
+                                min(width, group_out - column), target_feats, target + column,
+                                stretch, column * panel_rows + row * width,
+                            )  # fmt: skip
                     for tap in range(first_tap, end_tap):
                         matrix = (part * taps + tap) * tap_size + group * matrix_size
                         first_pair, end_pair = list_bounds(lists, tap - first_tap)
@@ -134,17 +155,15 @@ def _weight_gradient_kernel(precision: str) -> Any:
                                 depth = first_pair + pairs * (block + 1) // blocks - pair
                                 _gather_sources(
                                     source_feats, groups * group_in, group * group_in + level,
-                                    lists, pair, depth, channels, gathered, pitch, width,
+                                    lists, pair, depth, channels, gathered, pitch,
                                 )  # fmt: skip
                                 for panel in range(panels):
-                                    sums = matrix + (panel * group_in + level) * width
-                                    for row in range(0, channels, TILE_ROWS):
-                                        add_outer_products(
-                                            min(TILE_ROWS, channels - row), depth,
-                                            gathered, row, pitch,
-                                            stretch, panel * panel_step, lists, pair,
-                                            copies, sums + row * width,
-                                        )  # fmt: skip
+                                    column, width = edges[panel], edges[panel + 1] - edges[panel]
+                                    add_outer_products(
+                                        channels, width, depth, gathered, pitch,
+                                        stretch, column * panel_rows, lists, pair,
+                                        copies, matrix + column * group_in + level * width,
+                                    )  # fmt: skip
             task = finish_task(job)
 
     return kernel
@@ -161,7 +180,6 @@ def _gather_sources(
     channels: int,
     gathered: np.ndarray,
     pitch: int,
-    width: int,
 ) -> None:
     """Copy some channels of each pair's source into a row of `gathered`."""
     for first in range(0, pairs, TILE_ROWS):
@@ -170,4 +188,4 @@ def _gather_sources(
             prefetch_sources(channels, feats, lists, ahead, feats_pitch, shift)
         for row in range(first, min(first + TILE_ROWS, pairs)):
             source = lists[np.uint64(first_pair + row)] & SOURCE_MASK
-            copy_row(channels, feats, source * feats_pitch + shift, gathered, row * pitch, width)
+            copy_row(channels, feats, source * feats_pitch + shift, gathered, row * pitch)
