@@ -32,7 +32,8 @@ class _Torch(Framework):
     def device(self, array: torch.Tensor) -> torch.device:
         return array.device
 
-    is_floating = staticmethod(torch.is_floating_point)
+    def is_floating(self, array: torch.Tensor) -> bool:
+        return array.is_floating_point()
 
     def is_integer(self, array: torch.Tensor) -> bool:
         return not (array.is_floating_point() or array.is_complex() or array.dtype == torch.bool)

@@ -110,9 +110,9 @@ def test_arm_code_is_vector_code(target):
         assert not [loop for loop in loops if re.search("Spill|Reload", loop)], kernel
         counts = [len(VECTOR_MULTIPLY_ADD.findall(loop)) for loop in loops if "\tfm" in loop]
         if kernel.startswith(PRODUCTS):
-            # A loop for each height of the tile, with four registers a row. LLVM may unroll some.
-            assert len(counts) >= tile_rows and min(counts) >= 4, kernel
-            assert 4 * tile_rows in counts, kernel
+            # A loop for each of the two heights and four widths.
+            heights = tile_rows // 2, tile_rows
+            assert {rows * width for rows in heights for width in range(1, 5)} <= {*counts}, kernel
         elif re.search("depthwise|weighted", kernel):
             assert max(counts) >= 8, kernel
 

@@ -98,8 +98,8 @@ class CpuBackend:
             sources = (*kept, joined(framework, sources[len(kept) :]))
         if (packed := frozen.cache.get(("packed", mirrored))) is None:
             weight, bias = self._widened(frozen.weight, frozen.bias)
-            views = self._view(weight), None if bias is None else self._view(bias)
-            packed = self._kernels.pack_weight(self._threads, *views, mirrored)
+            bias = None if bias is None else self._view(bias)
+            packed = self._kernels.pack_weight(self._threads, self._view(weight), bias, mirrored)
             frozen.cache["packed", mirrored] = packed
         if epilogue.residual is not None:
             epilogue = Epilogue(self._view(epilogue.residual), *epilogue[1:])

@@ -1,9 +1,10 @@
-"""The last step of a fused product, on a row of sums that is still in the cache."""
+"""The forward product's last step, on a block of sums that is still in the cache."""
 
 import math
 from decimal import Decimal
 from typing import Any, get_args
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
@@ -11,7 +12,16 @@ from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype
 
 from ..fused_product import Activation
-from .vectors import I64, buffered, cases, keep_rolled, multiply_add, splat, void_signature
+from .vectors import (
+    I64,
+    buffered,
+    cases,
+    copy_row,
+    keep_rolled,
+    multiply_add,
+    splat,
+    void_signature,
+)
 
 ACTIVATIONS = get_args(Activation)
 
@@ -22,8 +32,27 @@ _LN2_LOW = float(Decimal(2).ln() - Decimal(_LN2_HIGH))
 _DEGREES = {32: 7, 64: 13}
 
 
+@numba.njit
+def write_block(args: Any, first: int, rows: int, padded_out: int) -> None:
+    """Add the residual to the sums, activate them and store them. See `gather_multiply.py`."""
+    sums, groups, group_out = args.sums, args.groups, args.group_out
+    addend = (args.block + 1) * groups * padded_out
+    for row in range(rows):
+        place = np.int64(args.order[first + row]) if len(args.order) else first + row
+        for group in range(groups):
+            source, target = (
+                (row * groups + group) * padded_out,
+                (place * groups + group) * group_out,
+            )
+            if len(args.residual):
+                copy_row(group_out, args.residual, target, sums, addend)
+            if len(args.residual) or args.activation:
+                _finish_sums(padded_out, sums, source, addend, args.activation, args.slope)
+            copy_row(group_out, sums, source, args.out, target)
+
+
 @intrinsic
-def finish_sums(
+def _finish_sums(
     typing_context: Any,
     count: Any,
     sums: Any,
@@ -41,6 +70,8 @@ def finish_sums(
         count, sums, start, addend, activation, slope = buffered(
             context, builder, signature, values
         )
+        # Inside the kernel, the constants here would compete with the tiles for registers.
+        builder.function.attributes.add("noinline")
 
         def finish(name: str) -> None:
             with cgutils.for_range_slice(builder, I64(0), count, I64(sums.lanes)) as (column, _):

@@ -16,7 +16,7 @@ from .arguments import (
     Scratch,
     StoredArray,
 )
-from .epilogue import ACTIVATIONS, finish_sums
+from .epilogue import ACTIVATIONS, write_block
 from .jobs import Job, claim_task, claim_worker, compiled, finish_task, unpack
 from .packing import Packed
 from .pairs import (
@@ -139,12 +139,12 @@ def _gather_multiply_kernel(precision: str) -> Any:
             return
         args = unpack(job, _Arguments, (stored, compute), worker)
         packed, edges, sums, lists = args.packed, args.edges, args.sums, args.lists
-        groups, group_out, taps, group_in = args.groups, args.group_out, args.taps, args.group_in
+        groups, taps, group_in = args.groups, args.taps, args.group_in
         widened, split, panels = args.widened, args.split, len(edges) - 1
         padded_out = edges[panels]
         sum_pitch = groups * padded_out
-        spare, addend = args.block * sum_pitch, (args.block + 1) * sum_pitch
-        sums[spare : addend + sum_pitch] = 0
+        spare = args.block * sum_pitch
+        sums[spare:] = 0
         chunk = _WIDENED_ROWS if is_half else args.chunk
 
         task = claim_task(job)
@@ -192,16 +192,7 @@ def _gather_multiply_kernel(precision: str) -> Any:
                             )  # fmt: skip
                     level += depth
 
-            for row in range(rows):
-                place = np.int64(args.order[first + row]) if len(args.order) else first + row
-                for group in range(groups):
-                    source = row * sum_pitch + group * padded_out
-                    target = (place * groups + group) * group_out
-                    if len(args.residual):
-                        copy_row(group_out, args.residual, target, sums, addend)
-                    if len(args.residual) or args.activation:
-                        finish_sums(padded_out, sums, source, addend, args.activation, args.slope)
-                    copy_row(group_out, sums, source, args.out, target)
+            write_block(args, first, rows, padded_out)
             task = finish_task(job)
 
     return kernel
