@@ -1,6 +1,7 @@
 """`torch.compile`, pytrees and the meta device."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -158,7 +159,10 @@ def test_a_compiled_unet_is_right_on_new_clouds():
         assert_close(results(compiled, model, x), results(model, model, x), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
+@pytest.mark.skipif(
+    shutil.which("cl" if sys.platform == "win32" else "g++") is None,
+    reason="Inductor needs a C++ compiler",
+)
 @pytest.mark.slow
 def test_inductor_under_autocast():
     model, x = stack(), cloud(60)

@@ -1,6 +1,7 @@
 """Sparse tensors through a `DataLoader`."""
 
 import copy
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -40,6 +41,8 @@ def test_collate():
 
 @pytest.mark.parametrize("start", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_maps_prepared_in_a_worker_arrive_with_the_batch(searches, start):
+    if start not in (None, *multiprocessing.get_all_start_methods()):
+        pytest.skip(f"needs {start}")
     model = sparse3d.SparseUNet(2, 3, (4, 6, 8))
     sizes = [90, 70, 0, 0, 50, 1]
     expected = [
@@ -77,13 +80,13 @@ def test_pinning_reaches_the_features_and_keeps_the_sites(device, monkeypatch):
     assert pinned["x"]._sites is batch["x"]._sites
 
 
+def one_row_of_sample(indices):
+    return sparse3d.SparseTensor(torch.ones(1, 2), torch.tensor([[*indices, 0, 0, 0]]))
+
+
 @pytest.mark.parametrize(("batch", "message"), [(-1, "negative"), (2**40, "int32")])
 def test_bad_coords_from_a_worker_raise_at_their_first_use(batch, message):
-    def build(_):
-        return sparse3d.SparseTensor(torch.ones(1, 2), torch.tensor([[batch, 0, 0, 0]]))
-
-    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
-    (x,) = DataLoader([0], collate_fn=build, **options)
+    (x,) = DataLoader([batch], collate_fn=one_row_of_sample, num_workers=1, timeout=120)
     with pytest.raises(ValueError, match=message):
         sparse3d.SparseConv3d(2, 2, 3)(x)
 

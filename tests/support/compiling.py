@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,6 +33,7 @@ from sparse3d_shared._geometry.row_maps import RowMap
 from sparse3d_shared._geometry.sites import SiteSet
 
 FULL_SWEEP = os.environ.get("SPARSE3D_TEST_ALL_TILES") == "1"
+CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
 # Triton's target, the bytes of shared memory that one program may have, and the matrix instruction.
 TARGETS = {
@@ -176,5 +178,5 @@ def spilled_bytes(kernel):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        command = [CUOBJDUMP, "--dump-resource-usage", file.name]
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])

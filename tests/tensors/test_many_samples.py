@@ -21,8 +21,11 @@ class Counter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += 1
-        return function(*args, **(kwargs or {}))
+        out = function(*args, **(kwargs or {}))
+        # How often autograd detaches, and indexing slices a whole axis, depends on the release.
+        is_idle = function.__name__.startswith(("detach.", "slice.")) and out.shape == args[0].shape
+        self.count += not is_idle
+        return out
 
 
 def batch_of(fe, lengths, shuffled):
