@@ -105,7 +105,7 @@ class _Torch(Framework):
 
     def to_plan(self, array: torch.Tensor) -> PlanArray:
         array = array.detach()
-        return to_numpy(array) if self.plan_ops(array) == HOST else array
+        return to_numpy(array) if self.plan_ops(array) is HOST else array
 
     def from_plan(self, array: PlanArray, like: torch.Tensor) -> torch.Tensor:
         # The result may be cached, and autograd refuses to save an inference tensor.
