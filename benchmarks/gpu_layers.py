@@ -9,6 +9,7 @@ import torch
 
 import sparse3d
 
+from .budget import Budget
 from .gpu_timing import timed
 from .measure import check, describe_machine, print_header, print_row
 from .workloads import sphere_shell
@@ -20,14 +21,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resolution", type=int, default=256, help="of the sphere shell")
     parser.add_argument("--rounds", type=int, default=5)
+    Budget.add_argument(parser)
     options = parser.parse_args(arguments)
+    budget = Budget(options.minutes)
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU.")
     torch.manual_seed(0)
     print(describe_machine("torch", "triton"), torch.cuda.get_device_name(), sep="\n")
     _compare_backends(options.resolution, options.rounds)
-    _attention(options.rounds)
-    _small_layers(options.rounds)
+    if budget.allows("attention"):
+        _attention(options.rounds)
+    if budget.allows("small layers"):
+        _small_layers(options.rounds)
 
 
 def _shell(resolution: int, *channels: int) -> sparse3d.SparseTensor:
