@@ -24,6 +24,8 @@ _dispatch_modes, _function_modes = (
 
 # Whether a tensor is one of autograd's zeros, which have a shape but no memory.
 is_zero_tensor = torch.Tensor._is_zerotensor
+# Whether a gradient is one of many, as `is_grads_batched` makes them. It has no memory either.
+is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 @torch._disable_dynamo
@@ -127,9 +129,26 @@ def is_intercepting() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+<<<<<<< ours
 def stall_cuda_stream(cycles: int) -> None:
     """Keep the current stream busy for so many of the card's clock cycles. The host goes on."""
     torch.cuda._sleep(cycles)
+=======
+def runs_only_forward(module: torch.nn.Module) -> bool:
+    """Whether calling a module runs its class's `forward` and no hook, local or global."""
+    everywhere = torch.nn.modules.module
+    return not (
+        "forward" in vars(module)
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+>>>>>>> theirs
 
 
 def edit_count(tensor: torch.Tensor) -> int:
