@@ -230,7 +230,9 @@ def test_the_backward_pass_of_an_eager_call_is_refused(name, create_graph):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    ("name", "message"), [("submanifold", "sparse3d::gather_multiply"), ("max pool", REFUSAL)]
+    ("name", "message"),
+    # PyTorch 2.8 prints the placeholder for the operator's name.
+    [("submanifold", "sparse3d::gather_multiply|namespace {op_name}"), ("max pool", REFUSAL)],
 )
 def test_the_older_onnx_exporter_raises(name, message, tmp_path):
     program = (TRACEABLE | UNTRACEABLE)[name]()
