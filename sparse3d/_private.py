@@ -129,11 +129,11 @@ def is_intercepting() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-<<<<<<< ours
 def stall_cuda_stream(cycles: int) -> None:
     """Keep the current stream busy for so many of the card's clock cycles. The host goes on."""
     torch.cuda._sleep(cycles)
-=======
+
+
 def runs_only_forward(module: torch.nn.Module) -> bool:
     """Whether calling a module runs its class's `forward` and no hook, local or global."""
     everywhere = torch.nn.modules.module
@@ -148,7 +148,6 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
     )
->>>>>>> theirs
 
 
 def edit_count(tensor: torch.Tensor) -> int:
