@@ -50,13 +50,13 @@ def product_fault(
         return "its neighbour table differs from portable's"
 
     shapes = (75, 20), (75, 24), (1, 24, 27, 20), (24,)
-    feats, grad, weight, bias = (_small_integers(framework, rng, each, like) for each in shapes)
+    feats, grad, weight, bias = (small_integers(framework, rng, each, like) for each in shapes)
     for name, product, operands in (
         ("forward pass", "gather_multiply", (feats, weight, bias, table, False)),
         ("input gradient", "gather_multiply", (grad, weight.swapaxes(1, 3), None, table, True)),
         ("weight gradient", "weight_gradient", (grad, feats, table, 1)),
     ):
-        if _differ(framework, *(getattr(each, product)(*operands) for each in (backend, portable))):
+        if differ(framework, *(getattr(each, product)(*operands) for each in (backend, portable))):
             return f"its {name} differs from portable's on a tiny case"
     return None
 
@@ -67,15 +67,15 @@ def reduction_fault(
     rng, ops = np.random.default_rng(0), framework.plan_ops(like)
     starts = np.array([0, 3, 3, 4, 12], np.int64)
     rows = RowMap(ops, ops.adopt(starts), ops.adopt(rng.integers(0, 9, 12)), 9)
-    feats = _small_integers(framework, rng, (9, 20), like)
+    feats = small_integers(framework, rng, (9, 20), like)
     for op in ("sum", "max"):
         expected = reduce_rows_portable(framework, op, rows, feats)
-        if _differ(framework, reduce_rows(op, rows, feats), expected):
+        if differ(framework, reduce_rows(op, rows, feats), expected):
             return f"its {op} of rows differs from portable's on a tiny case"
     return None
 
 
-def _small_integers(
+def small_integers(
     framework: Framework, rng: np.random.Generator, shape: tuple[int, ...], like: Array
 ) -> Array:
     """Their sums are exact in every precision, so equality is the test."""
@@ -83,7 +83,7 @@ def _small_integers(
     return framework.astype(framework.from_plan(values, like), like.dtype)
 
 
-def _differ(framework: Framework, *arrays: Array) -> bool:
+def differ(framework: Framework, *arrays: Array) -> bool:
     return not np.array_equal(
         *(HOST.adopt(framework.to_plan(framework.widened(each))) for each in arrays)
     )
