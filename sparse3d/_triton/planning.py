@@ -314,9 +314,9 @@ def _search(
     place = items // runs
     tap = (items - place * runs).to(tl.int32) * run
     live = place < target_count
-    rows = place
-    if has_target_order != 0:
-        rows = tl.load(target_order + place, live, 0).to(tl.int64)
+    # Not an `if`, out of which Triton 3.2 wrongly lifts the load on AMD.
+    is_ordered = has_target_order != 0
+    rows = tl.where(is_ordered, tl.load(target_order + place, live & is_ordered, 0), place)
 
     sample, line = _column(coords, rows, 0, live), tap // kernel_z
     x = _column(coords, rows, 1, live) * stride_x + (line // kernel_y).to(tl.int64) * dilation_x
