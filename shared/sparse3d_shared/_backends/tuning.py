@@ -23,6 +23,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol
 
+from .._core.cache import Cache
 from .._core.framework import Array
 from .._version import __version__
 from .choice import Backend, BackendWarning
@@ -49,6 +50,10 @@ class Setting(NamedTuple):
     candidates: Sequence[Any]
     workloads: Sequence[Workload]
 
+    @property
+    def choices(self) -> list[Any]:
+        return list(dict.fromkeys([self.default, *self.candidates]))
+
 
 class Tuning:
     """A backend's settings on one kind of device. They are tuned one by one, in order.
@@ -69,13 +74,14 @@ class Tuning:
         self.settings = {setting.name: setting for setting in settings}
         self.versions = {each.__name__: str(each.__version__) for each in libraries}
         self.versions["sparse3d"] = __version__
+        self.defaults = {name: setting.default for name, setting in self.settings.items()}
+        self.cache = Cache()  # For what a backend derives from `values`. Emptied when one changes.
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
         """Each setting's winner, else its default. Only the first use reads the file."""
-        defaults = {name: setting.default for name, setting in self.settings.items()}
         try:
-            return defaults | self.stored()
+            return self.defaults | self.stored()
         except ValueError as reason:
             warnings.warn(
                 f"sparse3d uses its default {self.backend!r} settings, because {reason}. "
@@ -83,16 +89,25 @@ class Tuning:
                 BackendWarning,
                 stacklevel=3,
             )
-            return defaults
+            return dict(self.defaults)
+
+    def choose(self, name: str, value: Any) -> None:
+        """Give one setting a value, in every thread of this process."""
+        self.values[name] = value
+        self.cache.clear()
 
     @contextlib.contextmanager
     def trying(self, name: str, value: Any) -> Iterator[None]:
-        """Give one setting a value for a while, in every thread."""
-        before, self.values[name] = self.values[name], value
+        before = self.values[name]
+        self.choose(name, value)
         try:
             yield
         finally:
-            self.values[name] = before
+            self.choose(name, before)
+
+    def compile_ahead(self, settings: Sequence[Setting]) -> Iterable[object]:
+        """A subclass may fill a compiler's cache here, with an item for each step of progress."""
+        return ()
 
     @property
     def path(self) -> Path:
@@ -130,7 +145,7 @@ class Tuning:
     def _known(self, name: str, value: Any) -> Any:
         """The setting's own object. Compared as text, so that neither 1.0 nor true passes for 1."""
         setting, text = self.settings.get(name), json.dumps(value)
-        for each in (setting.default, *setting.candidates) if setting else ():
+        for each in setting.choices if setting else ():
             if json.dumps(each) == text:
                 return each
         raise ValueError(f"{name!r} cannot be {text[:80]}")

@@ -1,1 +1,1 @@
-"""What `python -m sparse3d` and `python -m sparse3d_mlx` run."""
+"""The `sparse3d` command, which is also `python -m sparse3d` and `python -m sparse3d_mlx`."""

@@ -1,14 +1,9 @@
-"""What `python -m sparse3d` and `python -m sparse3d_mlx` do: check and time every backend."""
+"""`sparse3d check`: compare every backend with a reference, and time it."""
 
-import argparse
 import itertools
-import os
-import platform
-import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from importlib import metadata
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -21,55 +16,20 @@ from .._backends.choice import (
     use_backend,
 )
 from .._core.framework import Array
-from .._version import __version__
+from .devices import ONE_ROUNDING, Device, wall_seconds
 from .shells import sphere_shell
 
-# The operands are eighths, whose sums float32 holds exactly. Only the last rounding may err.
-_TOLERANCES = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_TOLERANCES = ONE_ROUNDING  # The operands are eighths.
 # (C_in, C_out, groups): between them, they reach every kernel of every backend.
 _LAYERS = ((5, 19, 1), (70, 40, 1), (12, 12, 12), (32, 48, 2), (260, 264, 1))
 _RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
 _TIMED_CHANNELS = 64
 
 
-class Device(Protocol):
-    """A front end on one device."""
-
-    label: str
-    tensor: Callable[[Array, Array], Any]
-    convolve: Callable[..., Any]
-    backend_name: Callable[[Any], str]
-
-    def array(self, values: np.ndarray, dtype: str) -> Array: ...
-
-    def numpy(self, array: Array) -> np.ndarray:
-        """The values, in float32."""
-
-    def wait(self, array: Array) -> None: ...
-
-    def with_gradients(
-        self, function: Callable[..., Array], operands: list[Array], cotangent: Array
-    ) -> list[Array]:
-        """The function's value, then the gradient of each operand."""
-
-
-def main(
-    program: str, packages: Sequence[str], devices: Iterable[Device], argv: Sequence[str] | None
-) -> int:
+def check(devices: Iterable[Device], resolution: int) -> int:
     """Print the report. Returns the exit status: 1 if any backend is wrong or fails."""
-    parser = argparse.ArgumentParser(program, description="Check and time every backend.")
-    parser.add_argument(
-        "--resolution", type=int, default=96, help="the timed sphere's diameter (default: 96)"
-    )
-    resolution = parser.parse_args(argv).resolution
-    if not 2 <= resolution <= 512:
-        parser.error(f"--resolution must be from 2 to 512, got {resolution}")
     shell = _Case(sphere_shell(resolution), _TIMED_CHANNELS, _TIMED_CHANNELS, 1)
     cases = [_Case(sphere_shell(4 if layer[0] > 256 else 10), *layer) for layer in _LAYERS]
-
-    print(f"sparse3d {__version__}, Python {platform.python_version()}, {platform.platform()}")
-    print(", ".join(_version(package) for package in (*packages, "numpy", "numba")))
-    print(f"{os.cpu_count()} cores, SPARSE3D_BACKEND={os.environ.get('SPARSE3D_BACKEND', '')}")
     print(f"Timed: 3x3x3, {_TIMED_CHANNELS} channels, {len(shell.coords)} voxels, map cached")
     verdicts = []
     for device in devices:
@@ -82,18 +42,20 @@ def main(
     return int(not all(verdicts))
 
 
-def _version(package: str) -> str:
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return f"no {package}"
+def verdict_on(error: Exception) -> tuple[bool, str]:
+    """Whether a forced backend's error is no fault, as when it is not installed, and its report."""
+    reason = error.__cause__
+    passed = isinstance(reason, BackendBroken) and not isinstance(reason, BackendFaulty)
+    detail = reason if isinstance(reason, BackendBroken) else repr(error)
+    return passed, f"{'unavailable' if passed else 'FAILED'}: {' '.join(str(detail).split())}"
 
 
 def _chosen(device: Device, case: "_Case") -> str:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", BackendWarning)  # The table gives the reason.
+        # The table gives the reason. A warning about tuned settings still shows.
+        warnings.filterwarnings("ignore", "sparse3d cannot use", BackendWarning)
         try:
-            return device.backend_name(case.tensor(device, "float32"))
+            return device.backend_for(case.tensor(device, "float32").feats).name
         except Exception as error:
             return f"none ({error})"
 
@@ -106,13 +68,9 @@ def _report(device: Device, name: str, dtype: str, cases: list["_Case"], shell: 
         result, passed = f"WRONG: {'; '.join(faults)}" if faults else "right", not faults
         milliseconds = f"{shell.seconds(device, dtype) * 1000:.2f}"
     except Exception as error:  # Whatever fails belongs in the report.
-        reason = error.__cause__
-        if isinstance(reason, BackendUnfit):
+        if isinstance(error.__cause__, BackendUnfit):
             return True
-        # A backend that is not installed is no fault.
-        passed = isinstance(reason, BackendBroken) and not isinstance(reason, BackendFaulty)
-        detail = reason if isinstance(reason, BackendBroken) else repr(error)
-        result = f"{'unavailable' if passed else 'FAILED'}: {' '.join(str(detail).split())}"
+        passed, result = verdict_on(error)
     print(f"| {name} | {dtype} | {result} | {milliseconds} |", flush=True)
     return passed
 
@@ -175,7 +133,5 @@ class _Case:
         device.wait(device.convolve(x, weight, bias).feats)
         times: list[float] = []
         while len(times) < 10 and sum(times) < 0.5:
-            start = time.perf_counter()
-            device.wait(device.convolve(x, weight, bias).feats)
-            times.append(time.perf_counter() - start)
+            times.append(wall_seconds(device, lambda: [device.convolve(x, weight, bias).feats]))
         return min(times)
