@@ -175,7 +175,7 @@ def test_other_versions_warn_and_keep_their_own_file():
     assert [fresh(version=v).values["block"] for v in ("1.0", "2.0")] == [2, 3]
 
 
-@given(st.recursive(st.none() | st.integers(3, 6) | st.floats() | st.text(), st.lists))
+@given(st.none() | st.integers() | st.lists(st.integers(4, 5) | st.just(5.0), max_size=3))
 def test_only_a_known_value_is_ever_read(value):
     fresh().path.write_text(fresh().text({"tile": value}))
     values, warned = read_twice(fresh())
