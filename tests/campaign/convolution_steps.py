@@ -6,7 +6,7 @@ import numpy as np
 
 from . import formulas
 from .program import Step, require
-from .sites import UNIT, Sites, child, is_near_limits
+from .sites import UNIT, KernelGeometry, Sites, child, is_near_limits
 
 KEYS = (None, None, "a", ("b", 1))
 SITE_RULES = ("covering", "covering", "minkowski")
@@ -34,6 +34,13 @@ def convolve(p):
 
 def transpose(p):
     return _forward(p, p.tensor(), p.choice(p.geometries), "transposed")
+
+
+def convolve_widely(p):
+    """Windows that overlap little or leave gaps, with far more taps than neighbours."""
+    geometry = KernelGeometry(p.triple(4, 4, 5, 7), p.triple(4, 5, 6), p.triple(0, 1), UNIT)
+    rule = p.choice(["covering", "covering", "minkowski", "transposed"])
+    return _forward(p, p.tensor(), geometry, rule, has_target=p.chance(0.2))
 
 
 def convolve_onto(p):
@@ -174,4 +181,12 @@ def _step(p, kind, name, x, y, geometry, scatters, options, onto=None):
     return step
 
 
-STEPS = {convolve: 8, convolve_again: 12, transpose: 2, convolve_onto: 3, invert: 6, pool: 3}
+STEPS = {
+    convolve: 8,
+    convolve_again: 12,
+    transpose: 2,
+    convolve_widely: 2,
+    convolve_onto: 3,
+    invert: 6,
+    pool: 3,
+}

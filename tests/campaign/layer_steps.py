@@ -50,8 +50,9 @@ def refine(p):
     link = x.sites.link
     factor = link.geometry.stride if link and p.chance(0.8) else p.choice(p.factors)
     geometry, as_tensor = _block_geometry(factor), p.chance(0.5)
-    # One of two masks, so that the plan kept for the latest is both reused and replaced.
-    mask = np.random.default_rng(p.randrange(2)).random((len(x.sites), geometry.taps)) < 0.3
+    # One of two with as many children, so that the plan kept for the latest is reused or replaced.
+    mask = np.random.default_rng(0).random((len(x.sites), geometry.taps)) < 0.3
+    mask = np.roll(mask, p.choice([0, 1]))
 
     def call(fe, x):
         layer = (fe.SparseChannel2Spatial if from_channels else fe.SparseUpsample)(factor)
@@ -148,4 +149,28 @@ def add_global_pool(p):
     return Step("global pool", op, call, [x], x, formula)
 
 
-STEPS = {coarsen: 4, refine: 6, normalise: 3, activate: 1, project: 1, add_global_pool: 1}
+def add_sample_reduction(p):
+    x, op = p.tensor(), p.choice(["sum", "mean"])
+    samples = x.sites.coords[:, 0].copy()
+    pooled = formulas.reduction(op, samples, np.arange(len(samples)), x.sites.batch_size)
+    factor = 2.0**-8 if op == "sum" else 1
+    require(op == "mean" or x.dtype != "float16")  # Which a long sum would overflow.
+
+    def call(fe, x):
+        return x + x.reduce(op, 1, keepdim=True) * factor
+
+    def added(feats):
+        return feats + getattr(pooled.exact(feats), op)(1, keepdim=True)[samples] * factor
+
+    return Step("sample reduction", op, call, [x], x, Formula(added, None, False))
+
+
+STEPS = {
+    coarsen: 4,
+    refine: 6,
+    normalise: 3,
+    activate: 1,
+    project: 1,
+    add_global_pool: 1,
+    add_sample_reduction: 2,
+}

@@ -35,10 +35,12 @@ seeds = st.binary(min_size=3, max_size=3)
 dtypes = st.sampled_from(DTYPES[:2] + DTYPES)
 
 
-def _rule_of(name, weights):
+def _rule_of(name, weights, variations=()):
     """A rule that takes one of these steps. Each program uses a random subset of the rules.
 
     A tuple is a chain of steps, each on the result of the last, which would seldom meet by chance.
+    For each number in `variations` the step is taken again, alike but for its choice of that
+    number. A cache whose key lacks that setting then gives the wrong plan.
     """
     chains = [key if isinstance(key, tuple) else (key,) for key in weights]
     chains = {", ".join(step.__name__ for step in chain): chain for chain in chains}
@@ -49,9 +51,15 @@ def _rule_of(name, weights):
         p = self.program
         for place, step in enumerate(chains[steps]):
             for attempt in range(ATTEMPTS):
-                p.begin_step(f"{step.__name__} {seed.hex()} {place} {attempt}", autocast, place > 0)
+                start = f"{step.__name__} {seed.hex()} {place} {attempt}", autocast, place > 0
+                p.begin_step(*start)
                 with contextlib.suppress(Unsuitable):
+                    first = len(p.steps)
                     p.add(step(p), backend, penalty)
+                    for number in variations:
+                        p.begin_step(*start)
+                        with p.varying(first, number), contextlib.suppress(Unsuitable):
+                            p.add(step(p), backend)
                     break
 
     take.__name__ = name
@@ -107,6 +115,19 @@ class FewSites(_Machine):
         attention_steps.STEPS | {(tensor_steps.lookalike, attention_steps.attend_across) * 2: 2},
     )
     points = _rule_of("points", point_steps.STEPS)
+    vary = _rule_of(
+        "vary",
+        {
+            convolution_steps.convolve: 1,
+            convolution_steps.convolve_onto: 2,
+            convolution_steps.pool: 1,
+            layer_steps.coarsen: 1,
+            layer_steps.refine: 2,
+            attention_steps.attend_in_windows: 1,
+            attention_steps.rotate: 1,
+        },
+        variations=(1, 2, 3),
+    )
     # The steps that fill, merge and reuse caches, which must meet whatever rules are left out.
     revisit = _rule_of(
         "revisit",
@@ -120,6 +141,7 @@ class FewSites(_Machine):
             (convolution_steps.convolve, tensor_steps.duplicate, convolution_steps.invert): 3,
             (convolution_steps.convolve, set_steps.combine, convolution_steps.invert): 1,
             (convolution_steps.pool, convolution_steps.invert): 2,
+            (convolution_steps.convolve_widely, convolution_steps.invert): 6,
             (layer_steps.coarsen, tensor_steps.duplicate, layer_steps.refine): 1,
         },
     )
@@ -140,7 +162,9 @@ class Edges(_Machine):
         {
             convolution_steps.convolve: 3,
             layer_steps.normalise: 3,
+            layer_steps.coarsen: 4,
             layer_steps.add_global_pool: 1,
+            layer_steps.add_sample_reduction: 1,
             point_steps.voxelize: 1,
         },
     )

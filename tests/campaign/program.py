@@ -1,5 +1,6 @@
 """A program under construction: its steps, and what each live tensor must look like."""
 
+import contextlib
 import hashlib
 import random
 from collections.abc import Callable
@@ -112,6 +113,7 @@ class Program(random.Random):
         self.geometries, self.factors, self.widths = [], [], []  # Few, so that caches are hit.
         self.max_rows, self.compares_threads, self.in_adapter = 600, False, False
         self.begin_step(seed, None)
+        self.hidden = self.varied = None
 
     def __str__(self):
         return "\n".join(
@@ -129,7 +131,23 @@ class Program(random.Random):
     def begin_step(self, seed, autocast, follows=False):
         self.seed(seed)
         self.step_seed, self.autocast, self.follows = self.getrandbits(64), autocast, follows
-        self.arrays = np.random.default_rng([self.step_seed, 1])
+        self.arrays, self.choices_made = np.random.default_rng([self.step_seed, 1]), 0
+
+    @contextlib.contextmanager
+    def varying(self, first_step, number):
+        """Draw steps as if those from `first_step` on were not there, but for one choice."""
+        self.hidden, self.varied = first_step, number
+        try:
+            yield
+        finally:
+            self.hidden = self.varied = None
+
+    def choice(self, options):
+        drawn, self.choices_made = super().choice(options), self.choices_made + 1
+        if self.choices_made != self.varied:
+            return drawn
+        others = [option for option in options if option is not drawn]
+        return others[self.step_seed % len(others)] if others else drawn
 
     def lowered(self, dtype):
         """What a product of `dtype` operands gives in this step."""
@@ -151,6 +169,7 @@ class Program(random.Random):
         """A live tensor, often the latest. Now and then it fails `mostly`, to draw a refusal."""
         lenient = self.chance(0.1)
         found = [x for x in self.live.values() if suits(x) and (lenient or mostly(x))]
+        found = [x for x in found if self.hidden is None or x.name < self.hidden]
         require(found)
         is_latest, salt = self.chance(0.4) or self.follows, self.getrandbits(64) | 1
         self.follows = False  # Only a step's first operand is the last one's result.
@@ -171,7 +190,8 @@ class Program(random.Random):
         if len(self.live) > 2 and self.chance(0.2):
             step.dropped.append(self.live.pop(self.tensor().name))
         if step.result is not None:
-            step.result = step.result.but(name=len(self.steps), seed=self.step_seed)
+            seed = self.step_seed + (self.varied or 0)
+            step.result = step.result.but(name=len(self.steps), seed=seed)
             self.live[step.result.name] = step.result
         # Not always, since looking at a tensor builds what the next step might wrongly lack.
         step.inspected = [x for x in self.live.values() if (x.seed + self.step_seed) % 10 == 0]

@@ -36,6 +36,7 @@ def at_the_edges(p, rows, dtype):
     p.widths = [max(1, p.choice(EDGE_CHANNELS) + p.randint(-1, 1)) for _ in range(3)]
     p.geometries = [_geometry(p, p.choice(EDGE_KERNELS)) for _ in range(2)]
     p.geometries += [geometry._replace(stride=UNIT, padding=None) for geometry in p.geometries]
+    p.factors = [p.triple(8, 16)]  # Blocks long enough to be summed in runs.
     p.max_rows, p.compares_threads, rows = 9000, p.chance(0.7), rows + p.randint(-1, 1)
     side = math.ceil((rows / p.choice([0.03, 0.3, 0.9])) ** (1 / 3))
     p.add(tensor_steps.source(p, _sites(p, rows, (side,) * 3), p.widths[0], dtype))
@@ -70,7 +71,7 @@ def _geometry(p, kernel):
 
 def _sites(p, rows, box):
     batch_size, place = (
-        p.choice([1, 1, 2, 3]),
+        p.choice([1, 1, 1, 2, 2, 3, 13]),  # Many ragged samples are padded into stacks.
         p.choice(["grid", "grid", "origin", "far", "spread"]),
     )
     coords, extent = random_sites(p.arrays, rows, box, batch_size).astype(np.int64), None

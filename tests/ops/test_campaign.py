@@ -13,7 +13,7 @@ from support.frontends import Torch
 from support.processes import run_python
 
 ROUNDS = 30
-KINDS = 74  # Every kind of step, with refusals as one, and every mode.
+KINDS = 75  # Every kind of step, with refusals as one, and every mode.
 
 
 @pytest.mark.slow
