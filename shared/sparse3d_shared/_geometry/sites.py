@@ -57,8 +57,8 @@ class SiteSet:
         self._batch_size = batch_size
         self._min_batch_size = min_batch_size
         self._is_valid = False  # Known to fit the batch size and the extent.
-        self._children: weakref.WeakValueDictionary[Hashable, SiteSet]
-        self._children = weakref.WeakValueDictionary()
+        # A weak dictionary would be most of what a loop's chain of links keeps for each step.
+        self._children: dict[SiteRule, weakref.ref[SiteSet]] = {}
 
     def __len__(self) -> int:
         return len(self.coords)
@@ -125,7 +125,8 @@ class SiteSet:
 
     def child(self, rule: SiteRule, indice_key: Hashable = None) -> "SiteSet":
         """The set that `rule` makes from this one."""
-        child = self._children.get(rule)
+        known = self._children.get(rule)
+        child = None if known is None else known()
         if child is None:
             extent = None if self.extent is None else rule.extent(self.extent)
             # Its index and maps outlive it, for the next pass over these sites.
@@ -134,7 +135,7 @@ class SiteSet:
                 self.cache, self.cache, key, lambda: rule.output_index(self.index, extent)
             )
             child = self.derived(cache, extent, Link(self, rule, indice_key))
-            self._children[rule] = child
+            self._children[rule] = weakref.ref(child)
         if child.link is not None and child.link.indice_key != indice_key:
             return child.variant(child.extent, Link(self, rule, indice_key))
         return child
@@ -188,7 +189,7 @@ class SiteSet:
         variant = copy.copy(self)
         variant.extent, variant.link = extent, link
         variant._is_valid = self._is_valid and extent == self.extent
-        variant._children = weakref.WeakValueDictionary()
+        variant._children = {}
         return variant
 
     def moved(self, ops: PlanOps) -> "SiteSet":
