@@ -5,22 +5,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, has_torch_function
+from torch.overrides import TorchFunctionMode
 
 from sparse3d_shared._core.checks import checked_int
+from sparse3d_shared._layers.rectified import Rectifying
+from sparse3d_shared._ops.normalisation import BATCH, Normalisation, on_channels
 
+from ._arrays.framework import TORCH
+from ._autograd.normalisation import is_eager_on_cpu, normalise
 from ._layer import Layer
-from ._pointwise import check_weight, on_feats
-from ._private import is_intercepting, is_transforming
+from ._pointwise import SparseReLU, check_weight, on_feats
+from ._private import runs_only_forward
 from ._tensors import Batch, VarLenTensor
 
-# On a CPU, PyTorch adds the rows in one float32 chain for each thread. Over many rows with a mean
-# of ten deviations, that costs the output up to 1% and the gradients far more.
-_MANY_ROWS = 1 << 14
-_PROBED_ROWS = 16
 
-
-class SparseBatchNorm(Layer):
+class SparseBatchNorm(Layer, Rectifying):
     """`nn.BatchNorm1d`, as the child `bn`, over the rows of all samples.
 
     With fewer than two rows it normalises by its running statistics and leaves them unchanged.
@@ -46,17 +45,38 @@ class SparseBatchNorm(Layer):
         self.bn = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, x: Batch) -> Batch:
+        self._check(x)
+        # On the meta device, as in `prepare_maps`, there are no statistics to count or to share.
+        if not x.feats.is_meta and (x.feats.shape[0] > 1 or self._is_synchronised()):
+            if not (self.bn.training and is_eager_on_cpu(x.feats)):
+                return on_feats(x, self.bn)
+            with _OwnArithmetic():
+                return on_feats(x, self.bn)
+        return on_feats(x, self._normalise_few)
+
+    def _check(self, x: VarLenTensor) -> None:
         VarLenTensor._check_instance("x", x)
         x._check_channels(1, self.bn.num_features)
         x._framework.check_floating("This layer", x.feats)
         check_weight(self.bn.weight, x.feats, mixes=True)
-        # On the meta device, as in `prepare_maps`, there are no statistics to count or to share.
-        if not x.feats.is_meta and (x.feats.shape[0] > 1 or self._is_synchronised()):
-            if not (self.bn.training and _is_off_centre(x.feats)):
-                return on_feats(x, self.bn)
-            with _InFloat64():
-                return on_feats(x, self.bn)
-        return on_feats(x, self._normalise_few)
+
+    def _absorbs(self, relu: Any, x: Any) -> bool:
+        return (
+            type(self) is SparseBatchNorm
+            and type(self.bn) is nn.BatchNorm1d
+            and type(relu) in (SparseReLU, nn.ReLU)
+            and self.bn.training
+            and isinstance(x, VarLenTensor)
+            and is_eager_on_cpu(x.feats)
+            and x.feats.ndim == 2
+            and len(x.feats) > 1
+            and all(map(runs_only_forward, (self, self.bn, relu)))
+        )
+
+    def _rectified(self, x: Batch, residual: torch.Tensor | None = None) -> Batch:
+        self._check(x)
+        with _OwnArithmetic(rectifies=True, residual=residual):
+            return on_feats(x, self.bn)
 
     def _is_synchronised(self) -> bool:
         """Whether other ranks wait for this one's rows, however few."""
@@ -83,31 +103,48 @@ class SparseBatchNorm(Layer):
         return nn.functional.batch_norm(feats, *statistics, bn.weight, bn.bias, eps=bn.eps)
 
 
-def _is_off_centre(feats: torch.Tensor) -> bool:
-    if torch.compiler.is_compiling() or not feats.is_cpu or feats.shape[0] < _MANY_ROWS:
-        return False
-    if has_torch_function((feats,)) or is_transforming() or is_intercepting():
-        return False  # A tracer may have no values to look at.
-    lows, highs = feats.detach()[:: feats.shape[0] // _PROBED_ROWS].aminmax(dim=0)
-    # The range of so few rows is three or four deviations.
-    return bool(highs.sub_(lows).mul_(3).lt_(lows.abs_()).any())
+class _OwnArithmetic(TorchFunctionMode):
+    """Replaces batch norm's arithmetic, while its module still runs hooks and counts batches.
 
+    On a CPU, PyTorch adds the rows in one float32 chain for each thread. Over many rows with a mean
+    of ten deviations, that costs the output up to 1% and the gradients far more.
+    """
 
-class _InFloat64(TorchFunctionMode):
-    """Widens batch norm's arithmetic, while its module still runs hooks and counts batches."""
+    def __init__(self, rectifies: bool = False, residual: torch.Tensor | None = None) -> None:
+        super().__init__()
+        self._rectifies, self._residual = rectifies, residual
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is not nn.functional.batch_norm:
-            return func(*args, **(kwargs or {}))
+        function = self._batch_norm if func is nn.functional.batch_norm else func
+        return function(*args, **(kwargs or {}))
 
-        def widened(value: Any) -> Any:
-            return value.double() if isinstance(value, torch.Tensor) else value
-
-        wide = [widened(value) for value in args]
-        out = func(*wide, **{name: widened(value) for name, value in kwargs.items()})
-        for statistic, updated in zip(args[1:], wide[1:], strict=True):
-            if statistic is not updated:
+    def _batch_norm(
+        self, feats: torch.Tensor, *running: Any, training: bool, momentum: float, **others: Any
+    ) -> torch.Tensor:
+        weight, bias, eps = others["weight"], others["bias"], others["eps"]
+        if not (training and eps > 0 and _are_ordinary(feats, *running, weight, bias)):
+            out = nn.functional.batch_norm(feats, *running, weight, bias, training, momentum, eps)
+            out = out if self._residual is None else out + self._residual
+            return out.relu() if self._rectifies else out
+        call = Normalisation(TORCH, BATCH, eps, self._rectifies)
+        out = on_channels(
+            TORCH, feats, lambda rows: normalise(call, rows, weight, bias, self._residual)
+        )
+        if running[0] is not None:
+            tracked = call.tracked(running, momentum, feats.numel() // feats.shape[1])
+            for statistic, updated in zip(running, tracked, strict=True):
                 statistic.data.copy_(updated)  # Unseen by autograd, as PyTorch's own update is.
-        return out.to(args[0].dtype)
+        return out.contiguous()
+
+
+def _are_ordinary(feats: torch.Tensor, *vectors: torch.Tensor | None) -> bool:
+    """Anything else is PyTorch's to compute or to refuse."""
+    return (
+        is_eager_on_cpu(feats, *vectors)
+        and feats.is_floating_point()
+        and feats.numel() > feats.shape[1] > 0
+        and (vectors[0] is None) == (vectors[1] is None)
+        and all(each is None or each.shape == feats.shape[1:2] for each in vectors)
+    )

@@ -1,8 +1,11 @@
 """Group and layer normalisation."""
 
+import math
+
 import torch
 from torch import nn
 
+from sparse3d_shared._ops.normalisation import LAYER, Normalisation
 from sparse3d_shared._ops.norms import (
     check_groups,
     check_row_shape,
@@ -12,6 +15,7 @@ from sparse3d_shared._ops.norms import (
 )
 
 from ._arrays.framework import TORCH
+from ._autograd.normalisation import is_eager_on_cpu, normalise
 from ._autograd.products import is_autocasting
 from ._layer import Layer
 from ._pointwise import check_weight
@@ -71,6 +75,12 @@ class SparseLayerNorm(Layer, nn.LayerNorm):
         return self._in_float32(feats) if _trains_on_cpu(feats) else super().forward(feats)
 
     def _in_float32(self, feats: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled() and is_eager_on_cpu(feats, self.weight, self.bias):
+            width = math.prod(self.normalized_shape)
+            parameters = (p if p is None else p.reshape(width) for p in (self.weight, self.bias))
+            call = Normalisation(TORCH, LAYER, self.eps)
+            out = normalise(call, feats.reshape(feats.numel() // width, width), *parameters)
+            return out.view(feats.shape)
         values, shape = TORCH.widened(feats), self.normalized_shape
         weight, bias = (p if p is None else p.to(values.dtype) for p in (self.weight, self.bias))
         if not _trains_on_cpu(feats):

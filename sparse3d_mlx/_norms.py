@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx import nn
 
 from sparse3d_shared._layers.layer import SparseLayer
+from sparse3d_shared._ops.normalisation import LAYER, Normalisation
 from sparse3d_shared._ops.norms import (
     check_groups,
     check_row_shape,
@@ -16,6 +17,7 @@ from sparse3d_shared._ops.norms import (
 )
 
 from ._arrays.framework import MLX, on_cpu
+from ._autograd.normalisation import find_kernels, run_kernels
 from ._tensors import Batch, MlxVarLenTensor
 
 
@@ -65,6 +67,10 @@ class MlxSparseLayerNorm(nn.Module, SparseLayer):
         width = math.prod(self.normalized_shape)
         weight, bias = (p if p is None else p.reshape(width) for p in (self.weight, self.bias))
         rows = feats.reshape(feats.size // width, width)
+        if on_cpu():
+            call = Normalisation(MLX, LAYER, self.eps)
+            if find_kernels(call, operands := call.operands(rows, weight, bias)):
+                return run_kernels(call, operands).reshape(feats.shape)
         if rows.dtype == mx.float64:  # MLX's layer norm always computes in float32.
             centred = rows - rows.sum(1, keepdims=True) / width
             out = centred * mx.rsqrt(mx.square(centred).sum(1, keepdims=True) / width + self.eps)

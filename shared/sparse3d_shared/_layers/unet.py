@@ -8,6 +8,7 @@ from .._core.checks import checked_int
 from .._tensors.sparse import Self as Sparse
 from .layer import SparseLayer
 from .parts import Parts
+from .rectified import normalise_and_rectify
 
 
 # FSDP cannot swap the class of a module whose first base is `Generic`.
@@ -52,12 +53,12 @@ class UNetBase(SparseLayer, Generic[Sparse]):
         self.relu = parts.relu(inplace=True)
 
     def forward(self, x: Sparse) -> Sparse:
-        x, skips = self._run_stage(self.encoders[0], self.relu(_run(self.stem, x))), []
+        x, skips = self._run_stage(self.encoders[0], self._activated(self.stem, x)), []
         for level, down in enumerate(self.downs, start=1):
             skips.append(x)
-            x = self._run_stage(self.encoders[level], self.relu(_run(down, x)))
+            x = self._run_stage(self.encoders[level], self._activated(down, x))
         for level in reversed(range(len(skips))):
-            joined = type(x)._cat([skips.pop(), self.relu(_run(self.ups[level], x))], 1)
+            joined = type(x)._cat([skips.pop(), self._activated(self.ups[level], x)], 1)
             x = self._run_stage(self.decoders[level], joined)
         return self.head(x)
 
@@ -83,10 +84,10 @@ class UNetBase(SparseLayer, Generic[Sparse]):
 
     def _run_stage(self, blocks: Iterable[Any], x: Any) -> Any:
         for block in blocks:
-            change = _run(block.second, self.relu(_run(block.first, x)))
-            x = self.relu(change + (x if block.shortcut is None else _run(block.shortcut, x)))
+            hidden, shortcut = self._activated(block.first, x), block.shortcut
+            residual = x if shortcut is None else shortcut.norm(shortcut.conv(x))
+            x = self._activated(block.second, hidden, residual)
         return x
 
-
-def _run(unit: Any, x: Any) -> Any:
-    return unit.norm(unit.conv(x))
+    def _activated(self, unit: Any, x: Any, residual: Any = None) -> Any:
+        return normalise_and_rectify(unit.norm, self.relu, unit.conv(x), residual)
