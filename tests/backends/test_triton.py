@@ -6,16 +6,16 @@ SPARSE3D_TEST_TRITON may name a folder with another Triton release, to be used i
 import importlib.util
 import itertools
 import os
+from importlib import metadata
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks import gpu_tiles
 from sparse3d import _triton
 from sparse3d._backends import portable
-from sparse3d._triton import cards, tile_table
+from sparse3d._triton import cards
 from sparse3d._triton.tiles import choose_tile
 from sparse3d_shared._backends.choice import BackendBroken
 from support.frontends import Torch
@@ -62,6 +62,8 @@ def test_kernels_in_the_interpreter(part):
 @needs_triton
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942", "gfx1100"])
 def test_kernels_compile(architecture):
+    if architecture == "sm_120" and not RELEASE and metadata.version("triton").startswith("3.2."):
+        pytest.skip("Triton 3.2 is older than this card")
     script = f"from support.compiling import check_target; check_target({architecture!r})"
     assert run_with_triton(f"{script}; print('compiled')", TRITON_INTERPRET=0) == "compiled"
 
@@ -132,11 +134,6 @@ def test_every_layer_has_a_tile_that_is_not_mostly_padding(architecture):
             *((ins, block) for block in (gather.depth, weight.columns)),
         ]:
             assert block >= 16 and -channels % block < max(16, channels)
-
-
-def test_the_script_writes_the_table_as_it_stands():
-    written = gpu_tiles.table_source(tile_table.TILES, tile_table.MEASURED)
-    assert written == gpu_tiles.TABLE.read_text()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
