@@ -121,19 +121,20 @@ class _OwnArithmetic(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def _batch_norm(
-        self, feats: torch.Tensor, *running: Any, training: bool, momentum: float, **others: Any
+        self, feats: torch.Tensor, mean: Any, variance: Any, **settings: Any
     ) -> torch.Tensor:
-        weight, bias, eps = others["weight"], others["bias"], others["eps"]
-        if not (training and eps > 0 and _are_ordinary(feats, *running, weight, bias)):
-            out = nn.functional.batch_norm(feats, *running, weight, bias, training, momentum, eps)
+        running = mean, variance
+        weight, bias, eps = settings["weight"], settings["bias"], settings["eps"]
+        if not (settings["training"] and eps > 0 and _are_ordinary(feats, *running, weight, bias)):
+            out = nn.functional.batch_norm(feats, mean, variance, **settings)
             out = out if self._residual is None else out + self._residual
             return out.relu() if self._rectifies else out
         call = Normalisation(TORCH, BATCH, eps, self._rectifies)
         out = on_channels(
             TORCH, feats, lambda rows: normalise(call, rows, weight, bias, self._residual)
         )
-        if running[0] is not None:
-            tracked = call.tracked(running, momentum, feats.numel() // feats.shape[1])
+        if mean is not None:
+            tracked = call.tracked(running, settings["momentum"], feats.numel() // feats.shape[1])
             for statistic, updated in zip(running, tracked, strict=True):
                 statistic.data.copy_(updated)  # Unseen by autograd, as PyTorch's own update is.
         return out.contiguous()

@@ -64,8 +64,8 @@ class _BatchNorm(nn.Module):
         self, rows: mx.array, rectifies: bool = False, residual: mx.array | None = None
     ) -> mx.array:
         call = Normalisation(MLX, BATCH, self.eps, rectifies)
-        parameters = (self.weight, self.bias) if self.affine else (None, None)
-        operands = call.operands(rows, *parameters, residual)
+        weight, bias = (self.weight, self.bias) if self.affine else (None, None)
+        operands = call.operands(rows, weight, bias, residual)
         out = (
             run_kernels(call, operands) if find_kernels(call, operands) else call.formula(*operands)
         )

@@ -16,12 +16,14 @@ from ..._core.framework import NUMPY
 from .arguments import ComputeArray, StoredArray
 from .jobs import Job, claim_task, compiled, finish_task, unpack
 from .lanes import Code, Index, Lanes
+from .memory import CACHE_LINE, aligned_empty
 from .threads import Threads
 from .vectors import DTYPES, Buffer
 
 _LINE = 256
 _LINES_PER_TASK = 256
 _ELEMENTS_PER_THREAD = 1 << 16
+_SUMS_ALIGNMENT = 2 * CACHE_LINE // 8  # Threads that shared a pair of cache lines would take turns.
 _ABSENT = np.empty(0)
 
 
@@ -34,6 +36,7 @@ class _Arguments(NamedTuple):
     sums: Annotated[np.ndarray, np.float64]  # Two lines for each task.
     size: int
     line: int
+    sums_pitch: int
     stage: int  # One bit, which names the pass.
     has_side: int
     rectifies: int
@@ -58,13 +61,11 @@ class _Line:
 
     def add_up(self, column: Index, first: Lanes, second: Lanes) -> None:
         """Add `first` to one sum, and its product with `second` to the other."""
-        at = self._task * self.args.line * 2 + column
+        at = self._task * self.args.sums_pitch + column
         self.code.accumulate(self.args.sums, at, first)
-        self.code.accumulate(self.args.sums, at + self.args.line, _wide_product(first, second))
-
-
-def _wide_product(left: Lanes, right: Lanes) -> Lanes:
-    return left.in_float64() * right.in_float64()
+        self.code.accumulate(
+            self.args.sums, at + self.args.line, first.in_float64() * second.in_float64()
+        )
 
 
 # Batch norm's factors. Each pass reads the first few.
@@ -211,11 +212,13 @@ def run_pass(
             )
     channels = feats.shape[1]
     rows = max(1, _LINE // channels) if norm == "batch" else 1
-    lines = np.empty((len(factors), rows, channels), DTYPES[precision][1])
-    for line, factor in zip(lines, factors, strict=True):
-        line[:] = factor
-    tasks = -(-len(feats) // (rows * _LINES_PER_TASK))
-    sums = np.zeros((tasks * adds_up, 2, rows, channels))
+    line, tasks = rows * channels, -(-len(feats) // (rows * _LINES_PER_TASK))
+    lines = aligned_empty(len(factors) * line, DTYPES[precision][1])
+    for columns, factor in zip(lines.reshape(-1, rows, channels), factors, strict=True):
+        columns[:] = factor
+    pitch = (2 * line // _SUMS_ALIGNMENT + 2) * _SUMS_ALIGNMENT
+    sums = aligned_empty(tasks * pitch, np.float64) if adds_up else _ABSENT
+    sums.fill(0)
     arguments = _Arguments(
         feats=np.ascontiguousarray(feats),
         grad=np.ascontiguousarray(grad),
@@ -224,7 +227,8 @@ def run_pass(
         factors=lines,
         sums=sums,
         size=feats.size,
-        line=rows * channels,
+        line=line,
+        sums_pitch=pitch,
         stage=1 << list(_PASSES[norm]).index(name),
         has_side=side is not _ABSENT,
         rectifies=rectifies,
@@ -232,7 +236,10 @@ def run_pass(
     )
     workers = min(threads.size(), tasks, 1 + feats.size // _ELEMENTS_PER_THREAD)
     Job(compiled(_norm_kernel, precision, norm), tasks, workers, arguments).run(threads)
-    return NUMPY.reduce("sum", sums, (0,)).sum(1) if adds_up else sums
+    if not adds_up:
+        return _ABSENT
+    totals = NUMPY.reduce("sum", sums.reshape(tasks, pitch), (0,))
+    return totals[: 2 * line].reshape(2, rows, channels).sum(1)
 
 
 @intrinsic(prefer_literal=True)

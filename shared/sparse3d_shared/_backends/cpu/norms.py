@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.framework import Array
-from .backend import CpuBackend
+from .backend import CpuBackend, precision_of
 from .norm_kernels import run_pass
 from .vectors import CONVERTS_FLOAT16, DTYPES
 
@@ -28,13 +28,13 @@ class _Kernels:
     def __init__(self, backend: CpuBackend, feats: Array, eps: float, rectifies: bool) -> None:
         self._framework, self._view = backend._framework, backend._view
         self._new_like = functools.partial(backend._new_output, tuple(feats.shape), feats.dtype)
-        precision = str(feats.dtype).rpartition(".")[2]
+        precision = precision_of(feats.dtype)
         self._run = functools.partial(run_pass, backend._threads, precision, self._norm)
         self._compute, self._eps, self._rectifies = DTYPES[precision][1], eps, rectifies
 
     @classmethod
     def suits(cls, feats: Array) -> bool:
-        precision = str(feats.dtype).rpartition(".")[2]
+        precision = precision_of(feats.dtype)
         return precision in DTYPES and (precision != "float16" or CONVERTS_FLOAT16)
 
     def _values(self, parameter: Array) -> np.ndarray:
@@ -61,7 +61,7 @@ class BatchKernels(_Kernels):
         scale = self._reciprocal * self._values(weight)
         self._factors = [self._centre, scale, self._values(bias) - self._rest * scale]
         out, view = self._new_like()
-        side = {"side": self._view(residual[0])} if residual else {}
+        side: dict[str, Any] = {"side": self._view(residual[0])} if residual else {}
         self._run("output", self._factors, rows, out=view, rectifies=self._rectifies, **side)
         return out
 
@@ -120,7 +120,7 @@ class LayerKernels(_Kernels):
     ) -> list[Array]:
         (feats, weight, bias), adds_up = operands, any(needed[1:])
         feats_grad, view = self._new_like()
-        arrays = {"grad": self._view(grad), "out": view}
+        arrays: dict[str, Any] = {"grad": self._view(grad), "out": view}
         sums = self._run("gradient", self._factors, self._view(feats), adds_up=adds_up, **arrays)
         if not adds_up:
             return [feats_grad, None, None]
