@@ -23,6 +23,7 @@ from ._convolution import (
     sparse_conv_transpose3d,
     sparse_inverse_conv3d,
 )
+from ._fusion.model import fuse
 from ._norms import SparseGroupNorm, SparseGroupNorm32, SparseLayerNorm, SparseLayerNorm32
 from ._points import devoxelize, grid_sample_3d, merge_duplicates, voxelize
 from ._pointwise import SparseActivation, SparseGELU, SparseLinear, SparseReLU, SparseSiLU
@@ -84,6 +85,7 @@ __all__ = [
     "__version__",
     "backend_name",
     "devoxelize",
+    "fuse",
     "grid_sample_3d",
     "merge_duplicates",
     "sparse_add",

@@ -1,6 +1,6 @@
 """The base of every module."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -14,3 +14,9 @@ class Layer(nn.Module, SparseLayer):
 
         @property
         def __call__(self: HasForward[Forward]) -> Forward: ...  # type: ignore[override]
+
+
+class Fusable:
+    """An adapter's convolution layer. In a fused model, `_fused` is its `FusedConvolution`."""
+
+    _fused: Any = None

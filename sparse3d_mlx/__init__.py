@@ -23,6 +23,7 @@ from ._convolution import (
     mlx_sparse_conv_transpose3d,
     mlx_sparse_inverse_conv3d,
 )
+from ._fusion.model import mlx_fuse
 from ._norms import (
     MlxSparseGroupNorm,
     MlxSparseGroupNorm32,
@@ -101,6 +102,7 @@ __all__ = [
     "__version__",
     "mlx_backend_name",
     "mlx_devoxelize",
+    "mlx_fuse",
     "mlx_grid_sample_3d",
     "mlx_merge_duplicates",
     "mlx_sparse_add",

@@ -20,7 +20,15 @@ from ._tensors import Batch, MlxVarLenTensor
 
 def on_feats(x: Batch, function: Callable[[mx.array], mx.array]) -> Batch:
     MlxVarLenTensor._check_instance("x", x)
-    return x.replace(function(x.feats))
+    return x._mapped(function)
+
+
+def relu(feats: mx.array) -> mx.array:
+    return mx.maximum(feats, 0)
+
+
+def silu(feats: mx.array) -> mx.array:
+    return feats * mx.sigmoid(feats)
 
 
 class Linear(nn.Linear):
@@ -53,7 +61,7 @@ class MlxSparseReLU(nn.Module, SparseLayer):
         super().__init__()
 
     def __call__(self, input: Batch) -> Batch:
-        return on_feats(input, lambda feats: mx.maximum(feats, 0))
+        return on_feats(input, relu)
 
 
 class MlxSparseSiLU(nn.Module, SparseLayer):
@@ -63,7 +71,7 @@ class MlxSparseSiLU(nn.Module, SparseLayer):
         super().__init__()
 
     def __call__(self, input: Batch) -> Batch:
-        return on_feats(input, lambda feats: feats * mx.sigmoid(feats))
+        return on_feats(input, silu)
 
 
 class MlxSparseGELU(nn.Module, SparseLayer):

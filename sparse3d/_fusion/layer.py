@@ -61,9 +61,7 @@ class FusedConvolution(FusedLayer):
     def linear(self, feats: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`nn.functional.linear`, as a convolution of one tap if there is something to fuse."""
         call, found = current_call.get() if is_plain_call() else None, None
-        if call is not None and (
-            self.lesson.expects_more(0) or isinstance(value_of(feats), Join)
-        ):
+        if call is not None and (self.lesson.expects_more(0) or isinstance(value_of(feats), Join)):
             found = self._inputs(feats, weight, bias, None, lambda _: weight[None, :, None])
         if call is None or found is None:
             return nn.functional.linear(feats, weight, bias)
@@ -71,7 +69,8 @@ class FusedConvolution(FusedLayer):
         ops, rows = TORCH.plan_ops(sources[0].array), len(feats)
 
         def same_rows() -> NeighbourMap:
-            return NeighbourMap(NeighbourTable(ops, ops.astype(ops.arange(rows), "int32")[:, None], rows))
+            entries = ops.astype(ops.arange(rows), "int32").reshape(rows, 1)
+            return NeighbourMap(NeighbourTable(ops, entries, rows))
 
         neighbours = call.cache.get_or_build((ops, rows), same_rows)
         operands = Operands(sources, weights, neighbours, backend_for(sources[0].array))
@@ -102,7 +101,7 @@ class FusedConvolution(FusedLayer):
         elif value.dtype != dtype or dtype not in _FLOATS:
             return None
         weights = self.weights(
-            weight, bias, dtype, setting, lambda: group(weight.new_empty(value.shape[:2]))
+            weight, bias, dtype, setting, lambda: group(weight.new_empty(()).expand(value.shape))
         )
         if weights is None or tuple(value.shape[1:]) != (weights.in_channels,):
             return None

@@ -68,9 +68,9 @@ class Product(Value):
     _activation: tuple[Activation, float] = ("identity", 0.0)
 
     def __init__(
-        self, layer: FusedLayer, operands: Operands, rows: int, parameters: tuple[Array, ...]
+        self, layer: FusedLayer, operands: Operands, parameters: tuple[Array, ...] = ()
     ) -> None:
-        weights = operands.weights
+        weights, rows = operands.weights, operands.neighbours.result_count
         super().__init__((rows, weights.out_channels), weights.dtype, operands.sources[0].device)
         self.layer, self._parameters = layer, parameters
         self._operands: Operands | None = operands  # None once it has been read.

@@ -15,11 +15,12 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.site_rules import Covering, Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._layers.convolution import initial_bound
-from sparse3d_shared._ops.convolution import Kind, describe
+from sparse3d_shared._ops.convolution import Convolution, Kind, describe
 
 from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._convolution import convolve
+from ..._layer import Fusable
 from ..._tensors import SparseTensor
 from .activation import Activation, activated, checked_activation
 from .duplicates import distinct, duplicates_of, spread, summed
@@ -42,7 +43,7 @@ class _UndilatedSpreading(Spreading):
         return x, y, z
 
 
-class SparseConvolution(Windowed):
+class SparseConvolution(Windowed, Fusable):
     """The base of every convolution. `weight` is (C_out, *kernel, C_in) in all of them."""
 
     # For released pickles, which lack them.
@@ -166,14 +167,14 @@ class SparseConvolution(Windowed):
             result = self._onto(targets, x, weight, geometry, "transposed")
             return self._on_new_sites(input, sites, result, "transposed")
         conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
-        result = convolve(x, weight, self.bias, conv, LINK)
+        result = self._product(x, weight, conv, LINK)
         return self._on_new_sites(input, sites, result, "strided")
 
     def submanifold(self, x: SparseTensor, weight: torch.Tensor) -> torch.Tensor:
         dilation = self._window.dilation
         if duplicates := duplicates_of(x._sites):
             return duplicates.convolve(x, weight, self.bias, dilation)
-        return convolve(x, weight, self.bias, describe(TORCH, "forward", 1, dilation)).feats
+        return self._product(x, weight, describe(TORCH, "forward", 1, dilation)).feats
 
     def pointwise(self, features: torch.Tensor) -> torch.Tensor:
         """A 1x1 layer. spconv reads its (C_out, 1, 1, 1, C_in) buffer as (C_in, C_out)."""
@@ -182,7 +183,8 @@ class SparseConvolution(Windowed):
                 f"features must have shape (N, {self.in_channels}), got {tuple(features.shape)}."
             )
         matrix = self.weight.reshape(self.in_channels, self.out_channels)
-        return nn.functional.linear(features, matrix.T, self.bias)
+        linear = nn.functional.linear if self._fused is None else self._fused.linear
+        return linear(features, matrix.T, self.bias)
 
     def _undo(
         self, input: SparseConvTensor, sites: Sites, x: SparseTensor, weight: torch.Tensor
@@ -205,7 +207,7 @@ class SparseConvolution(Windowed):
             result = self._onto(fine, x, weight, geometry, "forward")
         elif x._sites.same_sites(coarse := fine.child(Covering(geometry), LINK)):
             conv = describe(TORCH, "inverse", geometry.stride, geometry.dilation)
-            result = convolve(x._on(x.feats, coarse), weight.swapaxes(0, 4), self.bias, conv, LINK)
+            result = self._product(x._on(x.feats, coarse), weight.swapaxes(0, 4), conv, LINK)
         else:  # The indices have changed since, so the recorded map would be stale.
             result = self._onto(fine, x, weight, geometry, "transposed")
         out = input._moved(spread(result.feats, record.inputs.rows), record.inputs)
@@ -223,7 +225,18 @@ class SparseConvolution(Windowed):
         onto = SparseTensor._from_sites(x.feats.new_empty(len(targets), 0), targets)
         conv = describe(TORCH, kind, geometry.stride, geometry.dilation, geometry.padding)
         weight = weight if kind == "forward" else weight.swapaxes(0, 4)
-        return convolve(x, weight, self.bias, conv, onto=onto)
+        return self._product(x, weight, conv, onto=onto)
+
+    def _product(
+        self,
+        x: SparseTensor,
+        weight: torch.Tensor,
+        conv: Convolution,
+        indice_key: Hashable = None,
+        onto: SparseTensor | None = None,
+    ) -> SparseTensor:
+        run = convolve if self._fused is None else self._fused
+        return run(x, weight, self.bias, conv, indice_key, onto)
 
 
 class _Fixed(SparseConvolution):

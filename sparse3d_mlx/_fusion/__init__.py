@@ -1,0 +1,1 @@
+"""Fused inference in MLX."""
