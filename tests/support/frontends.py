@@ -3,18 +3,22 @@
 import importlib
 import importlib.util
 import os
+import sys
 
 import numpy as np
 import pytest
 
-# Where the PyTorch front end's tensors live, and whether Triton's kernels run there.
+# Where the PyTorch front end's tensors live. With "mps", MLX runs on the Mac's GPU too.
 DEVICE = os.environ.get("SPARSE3D_TEST_DEVICE") or "cpu"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-ON_GPU = DEVICE.startswith("cuda")
+ON_GPU = DEVICE.startswith("cuda")  # One that runs Triton's kernels.
+ON_METAL = DEVICE == "mps"
+HAS_FLOAT64 = not ON_METAL
+os.environ["MLX_ENABLE_TF32"] = "0"  # Or an M5 would multiply float32 in reduced precision.
 
 # For a test of both frameworks at once: no one fast backend suits a GPU tensor and MLX.
 backends_for_both = pytest.mark.parametrize(
-    "backend", ["portable", "auto" if ON_GPU else "cpu"], indirect=True
+    "backend", ["portable", "cpu" if DEVICE == "cpu" else "auto"], indirect=True
 )
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-6, "float64": 1e-14}
@@ -22,6 +26,17 @@ EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-6, "float64":
 
 class FrontEnd:
     """`fe.SparseConv3d` and `fe.sparse_cat` give the front end's name for them."""
+
+    def require_float64(self):
+        if not HAS_FLOAT64:
+            pytest.skip("Apple GPUs have no float64")
+
+    def array(self, values, dtype=None):
+        """Cast on the host, since the device may lack the dtype that the values come in."""
+        values = np.array(values)
+        if (dtype or values.dtype.name) == "float64":
+            self.require_float64()
+        return self._array(values, dtype and getattr(self.xp, dtype))
 
     def sparse(self, feats, coords, *args, dtype="float32", **kwargs):
         feats = np.asarray(feats, np.float64)
@@ -74,9 +89,8 @@ class Torch(FrontEnd):
         is_layer = is_module and value.forward is not base.forward  # Not a class to derive from.
         return PlacedLayer(value, self.device) if is_layer and self.device != "cpu" else value
 
-    def array(self, values, dtype=None):
-        tensor = self.xp.from_numpy(np.array(values)).to(self.device)
-        return tensor if dtype is None else tensor.to(getattr(self.xp, dtype))
+    def _array(self, values, dtype):
+        return self.xp.from_numpy(values).to(dtype=dtype).to(self.device)
 
     def numpy(self, array):
         array = array.detach().cpu()
@@ -93,7 +107,7 @@ class Torch(FrontEnd):
         return {key: self.numpy(value) for key, value in module.state_dict().items()}
 
     def load(self, module, state):
-        module.load_state_dict({key: self.array(value) for key, value in state.items()})
+        module.load_state_dict({k: self.xp.from_numpy(np.array(v)) for k, v in state.items()})
         return module
 
     def parameter_grads(self, module, loss):
@@ -114,10 +128,13 @@ class Mlx(FrontEnd):
     def __getattr__(self, name):
         return getattr(self.api, mlx_name(name))
 
-    def array(self, values, dtype=None):
-        values = np.array(values)
+    def _array(self, values, dtype):
         array = self.xp.array(values, self.xp.float64 if values.dtype == np.float64 else None)
-        return array if dtype is None else array.astype(getattr(self.xp, dtype))
+        if dtype is None:
+            return array
+        array = array.astype(dtype, stream=self.xp.cpu)
+        self.xp.eval(array)
+        return array
 
     def numpy(self, array):
         self.xp.eval(array)
@@ -137,7 +154,9 @@ class Mlx(FrontEnd):
 
     def load(self, module, state):
         dtypes = {key: value.dtype for key, value in self.flatten(module.parameters())}
-        return module.load_weights([(k, self.array(v).astype(dtypes[k])) for k, v in state.items()])
+        return module.load_weights(
+            [(k, self._array(np.array(v), dtypes[k])) for k, v in state.items()]
+        )
 
     def parameter_grads(self, module, loss):
         _, grads = self.nn.value_and_grad(module, loss)()
@@ -152,6 +171,10 @@ def mlx_name(name):
 
 FRONT_ENDS = {"torch": Torch, "mlx": Mlx}
 INSTALLED = [name for name in FRONT_ENDS if importlib.util.find_spec(name)]
+if sys.platform == "darwin" and "mlx" in INSTALLED and not ON_METAL:  # Its default is the GPU.
+    import mlx.core
+
+    mlx.core.set_default_device(mlx.core.cpu)
 
 
 def front_end(name, device="cpu"):
