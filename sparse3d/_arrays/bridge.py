@@ -25,9 +25,14 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     typestr, itemsize = _layout(tensor.dtype)
     if tensor.numel() == 0 or is_zero_tensor(tensor):
         return np.zeros(tensor.shape, typestr)
+    if not (address := tensor.data_ptr()):
+        raise TypeError(
+            f"A {type(tensor).__name__} with no memory of its own, such as a wrapper or a sharded "
+            "weight, cannot reach a kernel. Unwrap or gather it first."
+        )
     interface = {
         "version": 3,
-        "data": (tensor.data_ptr(), False),
+        "data": (address, False),
         "shape": tuple(tensor.shape),
         "strides": tuple(map(itemsize.__mul__, tensor.stride())),
         "typestr": typestr,

@@ -13,7 +13,7 @@ from sparse3d_shared._core.framework import Framework
 from sparse3d_shared._core.plan_ops import HOST, PlanArray, PlanOps
 from sparse3d_shared._tensors.coordinates import Coordinates
 
-from .._private import call_untraced, edit_count, is_recording
+from .._private import call_untraced, edit_count, is_recording, refuse_fake
 from .bridge import from_numpy, to_numpy
 from .plan_ops import DevicePlanOps
 
@@ -100,8 +100,11 @@ class _Torch(Framework):
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).to(dtype)
 
     def plan_ops(self, like: torch.Tensor) -> PlanOps:
-        # Not on MPS, where `unique` and `%` have been wrong above 2^24.
-        return DevicePlanOps(like.device) if like.is_cuda else HOST
+        if not like.is_cuda:  # On MPS, `unique` and `%` have been wrong above 2^24.
+            return HOST
+        if type(like) is not torch.Tensor and not (self.is_tracing() or is_recording()):
+            refuse_fake(like)
+        return DevicePlanOps(like.device)
 
     def to_plan(self, array: torch.Tensor) -> PlanArray:
         array = array.detach()

@@ -7,12 +7,13 @@ import torch
 
 from sparse3d_shared._backends.choice import Backend
 from sparse3d_shared._backends.derivatives import pull_back_product, pull_back_weight_gradient
-from sparse3d_shared._backends.map_product import multiply_over, prepare
+from sparse3d_shared._backends.map_product import multiply_over, prepare, weight_gradient_over
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
 from .._arrays.bridge import stored
 from .._arrays.framework import TORCH
-from .._private import is_transforming, is_zero_tensor, refuse_recorded_backward
+from .._private import is_transforming, is_zero_tensor, refuse_fake, refuse_recorded_backward
+from .bias import bias_gradient
 
 
 def gather_multiply(
@@ -37,6 +38,7 @@ def multiply_untracked(
     neighbours: NeighbourMap,
     backend: Backend,
 ) -> torch.Tensor:
+    refuse_fake(weight, bias)
     if is_zero_tensor(feats) or is_zero_tensor(weight):
         feats, weight = stored(feats), stored(weight)
     if not is_autocasting(feats.device):
@@ -92,7 +94,9 @@ class _Products:
         if is_zero_tensor(targets) or is_zero_tensor(sources):
             targets, sources = stored(targets), stored(sources)
         with own_precision(sources.device):
-            return self.backend.weight_gradient(targets, sources, self.table, self.groups)
+            return weight_gradient_over(
+                TORCH, self.backend, targets, sources, self.table, self.groups
+            )
 
 
 class _GatherMultiply(torch.autograd.Function):
@@ -117,11 +121,7 @@ class _GatherMultiply(torch.autograd.Function):
         (feats, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         products, grad = (ctx.products.multiply, ctx.products.weight_gradient), grad.contiguous()
         grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
-        if not needed[2]:
-            return *grads, None, None, None
-        # Threads share out columns, but they would cut a lone one into pieces.
-        bias_grad = grad.sum(0) if grad.shape[1] > 1 else TORCH.reduce("sum", grad, (0,))
-        return *grads, bias_grad, None, None
+        return *grads, bias_gradient(grad) if needed[2] else None, None, None
 
 
 class _WeightGradient(torch.autograd.Function):

@@ -9,6 +9,7 @@ import torch
 
 from sparse3d_shared._backends.choice import Backend, choose_backend
 
+from .._private import refuse_fake
 from .._triton import load_planner
 from . import cpu, metal
 from .portable import PORTABLE
@@ -34,6 +35,8 @@ _CUDA_LOADERS = {"triton": _load_triton} | _LOADERS
 
 
 def backend_for(feats: torch.Tensor) -> Backend:
+    if feats.is_cuda:
+        refuse_fake(feats)
     if feats.is_meta:  # Its maps are planned on the host, for a later pass there.
         feats = torch.empty(0, device="cpu")
     return choose_backend(_CUDA_LOADERS if feats.is_cuda else _LOADERS, PORTABLE, feats)

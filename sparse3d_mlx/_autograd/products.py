@@ -15,7 +15,7 @@ from sparse3d_shared._backends.derivatives import (
     pull_back_product,
     pull_back_weight_gradient,
 )
-from sparse3d_shared._backends.map_product import multiply_over
+from sparse3d_shared._backends.map_product import multiply_over, weight_gradient_over
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
 from .._arrays.framework import MLX, on_cpu
@@ -101,7 +101,7 @@ def _weight_gradient(
 
     @mx.custom_function
     def product(outputs: mx.array, inputs: mx.array) -> mx.array:
-        return backend.weight_gradient(outputs, inputs, table, groups)
+        return weight_gradient_over(MLX, backend, outputs, inputs, table, groups)
 
     @product.vjp
     def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
