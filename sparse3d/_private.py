@@ -159,6 +159,27 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
     )
 
 
+# Inside it, a subclass's `__torch_function__` is passed over.
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def hollow_tensor(cls: Any, shape: Any, dtype: Any, device: Any) -> Any:
+    """An instance of a tensor subclass with a description but no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def exchange_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Swap what two Python objects stand for, unless C++ code holds the first too.
+
+    `torch.utils.swap_tensors` would refuse any object with a weak reference.
+    """
+    with without_subclass_overrides():
+        if first._use_count() > 1:
+            return False
+        torch._C._swap_tensor_impl(first, second)
+    return True
+
+
 def edit_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
