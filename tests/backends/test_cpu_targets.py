@@ -28,6 +28,7 @@ ALL_KERNELS = [
         for kernel in (
             *(f"{name} {precision}" for name in (*PRODUCTS, "depthwise", "depthwise_gradient")),
             *(f"reduce_rows {precision} {op}" for op in ("sum", "max", "weighted", "tied")),
+            *(f"norm {precision} {kind}" for kind in ("batch", "layer")),
         )
     ),
 ]
@@ -41,6 +42,7 @@ KERNELS = {
         "depthwise bfloat16",
         "depthwise_gradient float32",
         "reduce_rows float32 weighted",
+        "norm float32 batch",
     ],
     "linux-arm": ["gather_multiply float64", "depthwise float16"],
     "baseline-x86": ["gather_multiply bfloat16", "reduce_rows float16 sum"],

@@ -58,6 +58,7 @@ def test_sums_over_many_rows(fe, name, dtype):
     [
         "layer norm",
         "group norm",
+        "batch norm",
         "linear to one channel",
         "convolution to one channel",
         "one factor",
