@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from .._core.checks import type_name
 from .._tensors.varlen import VarLenBase
 from .layer import SparseLayer
+from .rectified import absorbs
 
 
 class SequenceBase:
@@ -16,7 +17,12 @@ class SequenceBase:
     _has_warned = False
 
     def _run_in_sequence(self, layers: Iterable[Any], x: Any) -> Any:
-        for layer in layers:
+        waiting = list(layers)
+        while waiting:
+            layer = waiting.pop(0)
+            if waiting and absorbs(layer, waiting[0], x):
+                x, waiting = layer._rectified(x), waiting[1:]
+                continue
             if not isinstance(x, VarLenBase) or _takes_tensors(layer):
                 x = layer(x)
                 continue
