@@ -13,7 +13,7 @@ import numpy as np
 import sparse3d_mlx as sp
 from sparse3d_mlx._backends import portable
 from sparse3d_shared._backends.host_search import search_on_host
-from sparse3d_shared._backends.metal.kernels import Problem
+from sparse3d_shared._backends.metal.settings import DEFAULT_LIMIT
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from .decoder_model import WIDTHS, Convolve, Decoder, ScatterAdd, subdivisions
@@ -136,7 +136,7 @@ def report_maps(resolution: int, rounds: int) -> None:
         x = sp.MlxSparseTensor(mx.zeros((len(coarsest), 8**4)), mx.array(coarsest))
         for width, mask in zip(WIDTHS, [*masks, None], strict=True):
             table = x._sites.submanifold_map(KernelGeometry.submanifold(3), search_on_host).table
-            if with_steps or Problem(x.N, 27, 1, width, width).is_wide:
+            if with_steps or width > DEFAULT_LIMIT:
                 portable._runs(table, 1, width)
                 if mask is not None:
                     portable._runs(table, 1, 4 * width)

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from sparse3d_shared import use_backend
 from sparse3d_shared._geometry.neighbours import NeighbourTable
-from support.frontends import DEVICE, INTERPRETED, ON_GPU, front_end
+from support.frontends import DEVICE, INTERPRETED, ON_GPU, ON_METAL, front_end
 
 pytest.register_assert_rewrite("support.accuracy_cases")
 
@@ -42,7 +42,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
 
 
-@pytest.fixture(params=[pytest.param("torch", marks=pytest.mark.gpu), "mlx"])
+@pytest.fixture(
+    params=[
+        pytest.param("torch", marks=pytest.mark.gpu),
+        pytest.param("mlx", marks=[pytest.mark.gpu] if ON_METAL else []),
+    ]
+)
 def fe(request):
     """Each front end, PyTorch's on the device under test."""
     return front_end(request.param, DEVICE)
@@ -67,12 +72,13 @@ def allow_tf32():
     torch.set_float32_matmul_precision("highest")
 
 
-@pytest.fixture(params=["portable", "fast" if ON_GPU or INTERPRETED else "cpu"])
+@pytest.fixture(params=["portable", "fast" if ON_GPU or ON_METAL or INTERPRETED else "cpu"])
 def backend(request):
-    """Each backend, forced. The fast one is `triton` in a test marked `gpu`, else `cpu`."""
+    """Each backend, forced. The fast one is the GPU's in a test marked `gpu`, else `cpu`."""
     name = request.param
     if name == "fast":
-        name = "triton" if request.node.get_closest_marker("gpu") else "cpu"
+        on_device = "metal" if ON_METAL else "triton"
+        name = on_device if request.node.get_closest_marker("gpu") else "cpu"
     with use_backend(name):
         yield name
 
