@@ -10,6 +10,7 @@ from sparse3d_shared._layers.unet import UNetBase
 
 from ._forwarding import Forwarding
 from ._parts import PARTS
+from ._pointwise import on_feats
 from ._tensors import MlxSparseTensor
 
 
@@ -33,6 +34,9 @@ class MlxSparseSequential(nn.Module, SparseLayer, SequenceBase):
 
     def __call__(self, input: Any) -> Any:
         return self._run_in_sequence((layer for _, layer in self._named()), input)
+
+    def _on_feats(self, x: Any, layer: Any) -> Any:
+        return on_feats(x, layer)
 
     # By position too, since `load_weights` turns numbered paths into lists.
     def __getitem__(self, key: Any) -> Any:

@@ -47,7 +47,9 @@ class FusedConvolution(FusedLayer):
         sources = value.sources()
         backend = backend_for(*(source.array for source in sources))
         plan = plan_convolution(shell, conv, weight.shape[1:4], backend.search, indice_key, onto)
-        product = Product(self, Operands(sources, weights, plan.neighbours, backend), (weight, bias))
+        product = Product(
+            self, Operands(sources, weights, plan.neighbours, backend), (weight, bias)
+        )
         settled = product.settled(current_call.get() is not None)
         return stand_in(plan.output(shell, shell.feats), settled)
 
@@ -85,9 +87,11 @@ class FusedConvolution(FusedLayer):
 
         @product.vmap
         def over_batch(arrays: Sequence[mx.array], axes: Sequence[int | None]) -> Any:
-            return each_in_turn(product, arrays, axes)
+            return each_in_turn(cast(Any, product), arrays, axes)
 
-        return cast(mx.array, product(*sources, *residuals, *(p for p in parameters if p is not None)))
+        return cast(
+            mx.array, product(*sources, *residuals, *(p for p in parameters if p is not None))
+        )
 
 
 def _place(array: mx.array) -> Hashable:

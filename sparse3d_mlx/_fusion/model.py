@@ -28,7 +28,8 @@ def mlx_fuse(model: Model, /, *example_args: Any, **example_kwargs: Any) -> Mode
 
     def run_example(rehearsal: nn.Module) -> None:
         args, kwargs = copy.deepcopy((example_args, example_kwargs))
-        high, low = mx.random.state[0].tolist()  # A seed is the two halves of a state.
+        state: Any = mx.random.state
+        high, low = state[0].tolist()  # A seed is the two halves of a state.
         try:
             rehearsal(*args, **kwargs)
         finally:

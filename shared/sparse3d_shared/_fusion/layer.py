@@ -67,6 +67,8 @@ class FusedLayer:
     """Stands in for a layer's `convolve`. A front end adds that call, and these operations."""
 
     framework: ClassVar[Framework]
+    alias: ClassVar[Any]  # This and `stamp` are a `Watcher`'s.
+    snapshot: ClassVar[Any]  # From an array, the same values, which no edit of it reaches.
 
     def __init__(self, steps: int = 0, joins: bool = False) -> None:
         self.lesson = Lesson(steps, joins)
@@ -99,16 +101,7 @@ class FusedLayer:
         return latest[1]
 
     @staticmethod
-    def alias(array: Array) -> Array:
-        raise NotImplementedError
-
-    @staticmethod
     def stamp(*arrays: Array | None) -> Hashable:
-        raise NotImplementedError
-
-    @staticmethod
-    def snapshot(array: Array) -> Array:
-        """The same values, which no edit of `array` reaches."""
         raise NotImplementedError
 
     @staticmethod

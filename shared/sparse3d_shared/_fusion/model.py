@@ -49,7 +49,7 @@ class FusedModel:
     """Comes before the model's own class in the bases of its fused copy's."""
 
     _entry: ClassVar[str]  # The method that runs a module.
-    _rebuild: ClassVar[Callable[[type], Any]]  # A public function that calls `_blank`.
+    _rebuild: ClassVar[Any]  # A public function that calls `_blank`.
     _unfused: ClassVar[type]
 
     def train(self, mode: bool = True) -> Any:
@@ -77,8 +77,8 @@ class FusedModel:
         return fused.__new__(fused)
 
 
-@functools.cache
-def _fused_class(mixin: type[FusedModel], unfused: type) -> type:
+@functools.lru_cache(256)
+def _fused_class(mixin: Any, unfused: Any) -> type:
     if issubclass(unfused, mixin):
         return unfused
     run = getattr(unfused, mixin._entry)
@@ -88,7 +88,8 @@ def _fused_class(mixin: type[FusedModel], unfused: type) -> type:
         return self._run_fused(run, *args, **kwargs)
 
     members = {mixin._entry: entry, "_unfused": unfused, "__module__": unfused.__module__}
-    return type(unfused)(f"Fused{unfused.__name__}", (mixin, unfused), members)
+    metaclass: Any = type(unfused)
+    return metaclass(f"Fused{unfused.__name__}", (mixin, unfused), members)
 
 
 def fused_copy(

@@ -6,6 +6,7 @@ result is right whatever the model does next. A step that cannot be fused gives 
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .._backends.choice import Backend
 from .._backends.fused_product import Activation, Epilogue, FrozenWeight, joined
@@ -20,7 +21,7 @@ class Value:
 
     array: Array = None
 
-    def __init__(self, shape: Sequence[int], dtype: Hashable, device: Hashable) -> None:
+    def __init__(self, shape: Sequence[int], dtype: Any, device: Hashable) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
 
     def read(self) -> Array:

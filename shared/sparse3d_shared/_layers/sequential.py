@@ -28,8 +28,11 @@ class SequenceBase:
                 continue
             if not self._has_warned and not x._framework.is_tracing():
                 self._warn_of_sample_norms(layer)
-            x = x.replace(layer(x.feats))
+            x = self._on_feats(x, layer)
         return x
+
+    def _on_feats(self, x: Any, layer: Any) -> Any:
+        return x.replace(layer(x.feats))
 
     def _warn_of_sample_norms(self, layer: Any) -> None:
         for module in layer.modules():
