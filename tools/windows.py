@@ -35,7 +35,9 @@ def main(arguments: list[str] | None = None) -> None:
         WINEPATH=f"Z:{folder / 'python' / 'Library' / 'bin'}",
         # Intel's OpenMP asks for a processor topology that Wine does not give.
         KMP_AFFINITY="disabled",
-        # Numba's files for Linux and Windows would otherwise share the sources' folders.
+        # Compiled files are kept, since starting is slow, but apart from those for Linux.
+        PYTHONDONTWRITEBYTECODE="",
+        PYTHONPYCACHEPREFIX=f"Z:{folder / 'bytecode'}",
         NUMBA_CACHE_DIR=f"Z:{folder / 'numba'}",
         PYTHONUNBUFFERED="1",
     )
