@@ -10,8 +10,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CONSTRAINTS = ROOT / "constraints.txt"
-# A .venv on this Python shares its compiled CPU kernels, since Numba is pinned alike.
-PYTHON = "python=3.11"
 TEST_PACKAGES = ["numpy", "numba", "platformdirs", "tqdm", "hypothesis", "pytest", "pytest-xdist"]
 
 # The summary lists failures alone, since every test of MLX is skipped.
@@ -40,7 +38,7 @@ def run(*command: str | Path, env: dict[str, str] | None = None) -> None:
 @contextlib.contextmanager
 def building(folder: Path, recipe: object) -> Iterator[bool]:
     """Whether `folder` must be built: it is missing, unfinished, or from another recipe."""
-    stamp, wanted = folder / "recipe.txt", f"{PYTHON} {recipe}\n{CONSTRAINTS.read_text()}"
+    stamp, wanted = folder / "recipe.txt", f"{recipe}\n{CONSTRAINTS.read_text()}"
     if stamp.exists() and stamp.read_text() == wanted:
         yield False
         return
@@ -58,9 +56,7 @@ def building(folder: Path, recipe: object) -> Iterator[bool]:
 
 def create(prefix: Path, *arguments: str) -> None:
     channel = "--override-channels", "--channel", "conda-forge"
-    run(
-        "micromamba", "create", "--yes", "--quiet", "--prefix", prefix, *channel, PYTHON, *arguments
-    )
+    run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, *channel, *arguments)
 
 
 def pip_install(python: str | Path, *arguments: str | Path) -> None:

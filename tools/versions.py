@@ -6,8 +6,14 @@ from pathlib import Path
 from . import environments
 from .environments import CONSTRAINTS, PYTEST, ROOT, TEST_PACKAGES
 
-# Each release of PyTorch, and the Triton that its GPU builds install.
-TRITON_OF = {"2.6": "3.2.0", "2.8": "3.4.0", "2.10": "3.6.0", "2.14": "3.8.0"}
+# Each release of PyTorch, a Python for it, and the Triton that its GPU builds install.
+# Numba is pinned alike, so those on the Python of .venv share its compiled CPU kernels.
+RELEASES = {
+    "2.6": ("3.11", "3.2.0"),
+    "2.8": ("3.11", "3.4.0"),
+    "2.10": ("3.12", "3.6.0"),
+    "2.14": ("3.13", "3.8.0"),
+}
 # Slow tests that run all the same, because compilers and tracers change most between releases.
 COMPILER_TESTS = ["test_compile.py", "test_tracers.py", "test_kernels_compile"]
 SELECTION = ["-k", " or ".join(["not slow", *COMPILER_TESTS])]
@@ -17,13 +23,13 @@ PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
 def main(arguments: list[str] | None = None) -> None:
     parser = environments.argument_parser(__doc__)
     parser.add_argument(
-        "--torch", action="append", choices=TRITON_OF, help="a release to test; all by default"
+        "--torch", action="append", choices=RELEASES, help="a release to test; all by default"
     )
     options, for_pytest = parser.parse_known_args(arguments)
     failed = []
-    for release in options.torch or TRITON_OF:
+    for release in options.torch or RELEASES:
         prefix = _prefix_with(release, options.folder.resolve() / f"torch-{release}")
-        print(f"PyTorch {release}, Triton {TRITON_OF[release]}", flush=True)
+        print("PyTorch {}, Python {}, Triton {}".format(release, *RELEASES[release]), flush=True)
         command = [str(prefix / "bin" / "python"), *PYTEST, *PARALLEL, *SELECTION, *for_pytest]
         variables = environments.pytest_environment(
             CONDA_PREFIX=str(prefix),  # conda-forge's Inductor looks for headers there.
@@ -37,13 +43,13 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _prefix_with(release: str, folder: Path) -> Path:
     prefix, packages = folder / "python", [*TEST_PACKAGES, "safetensors"]
-    python, triton = prefix / "bin" / "python", f"triton=={TRITON_OF[release]}"
-    programs = [f"pytorch-cpu={release}", "lld", "pip"]
+    python, (version, triton) = prefix / "bin" / "python", RELEASES[release]
+    programs = [f"python={version}", f"pytorch-cpu={release}", "lld", "pip"]
     with environments.building(folder, [programs, packages, triton]) as is_needed:
         if is_needed:
             environments.create(prefix, *programs)
             environments.pip_install(python, "--constraint", CONSTRAINTS, *packages)
-            environments.pip_install(python, triton)
+            environments.pip_install(python, f"triton=={triton}")
     return prefix
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from . import environments
 from .environments import CONSTRAINTS, PYTEST, ROOT, TEST_PACKAGES
 
+PYTHON = "3.11"
 # pip reads requirements' markers as this system's, so those that differ on Windows are named here.
 PACKAGES = [*TEST_PACKAGES, "colorama"]
 TORCH_NEEDS = [
@@ -41,7 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
         NUMBA_CACHE_DIR=f"Z:{folder / 'numba'}",
         PYTHONUNBUFFERED="1",
     )
-    with environments.building(folder, [PACKAGES, TORCH_NEEDS, SAFETENSORS]) as is_needed:
+    with environments.building(folder, [PYTHON, PACKAGES, TORCH_NEEDS, SAFETENSORS]) as is_needed:
         if is_needed:
             _install(folder / "python")
             environments.run("wine", "winecfg", "-v", "win10", env=variables)
@@ -51,13 +52,13 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _install(prefix: Path) -> None:
-    environments.create(prefix, "--platform", "win-64")
+    environments.create(prefix, "--platform", "win-64", f"python={PYTHON}")
     # It holds only pip, laid out for Linux, and Wine would take it for `Lib`.
     shutil.rmtree(prefix / "lib")
     wheels: list[str | Path] = [
         *("--target", prefix / "Lib" / "site-packages", "--upgrade", "--no-compile"),
         *("--platform", "win_amd64", "--only-binary", ":all:"),
-        *("--python-version", environments.PYTHON.partition("=")[2]),
+        *("--python-version", PYTHON),
     ]
     pinned = "--constraint", CONSTRAINTS
     environments.pip_install(sys.executable, *wheels, *pinned, *PACKAGES, *TORCH_NEEDS)

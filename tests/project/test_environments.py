@@ -56,7 +56,7 @@ def test_every_release_runs_and_any_failure_fails(monkeypatch):
     monkeypatch.setattr(subprocess, "run", run)
     with pytest.raises(SystemExit, match=r"failed on PyTorch 2\.8\.$"):
         versions.main(["-x"])
-    assert [command[-1] for command in commands] == ["-x"] * len(versions.TRITON_OF)
+    assert [command[-1] for command in commands] == ["-x"] * len(versions.RELEASES)
 
 
 @pytest.mark.parametrize("name", versions.COMPILER_TESTS)
