@@ -104,7 +104,7 @@ class MlxSparseBatchNorm(nn.Module, SparseLayer, Rectifying):
     def _check(self, x: MlxVarLenTensor) -> None:
         MlxVarLenTensor._check_instance("x", x)
         x._check_channels(1, self.bn.num_features)
-        MLX.check_floating("This layer", x.feats)
+        MLX.check_floating("This layer", x)  # In a fused model, `x.feats` would compute them.
 
     def _absorbs(self, relu: Any, x: Any) -> bool:
         return (

@@ -1,6 +1,6 @@
 """The tensor classes. Their logic is in the shared layer; this adds MLX's conventions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -72,6 +72,18 @@ class MlxVarLenTensor(VarLenBase[mx.array]):
         """A copy with features and coordinates of its own, which still shares cached maps."""
         return self._transferred(mx.array(self.feats))
 
+    def _mapped(self: Batch, function: Callable[[mx.array], mx.array]) -> Batch:
+        """With `function` of its features. A fused model's stand-ins look at which it is."""
+        return self.replace(function(self.feats))
+
+    @classmethod
+    def _cat(cls, inputs: Sequence[Any], dim: int) -> Any:
+        inputs = list(inputs)
+        # A fused model's stand-ins may leave the features where they are.
+        lazy_cat = next((x._lazy_cat for x in inputs if hasattr(x, "_lazy_cat")), None)
+        joined = None if lazy_cat is None else lazy_cat(inputs, dim)
+        return super()._cat(inputs, dim) if joined is None else joined
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         parts: Any = super().__reduce_ex__(protocol)
         if self.dtype == mx.float64:
@@ -128,7 +140,7 @@ class MlxSparseTensor(SparseBase[mx.array], MlxVarLenTensor):
 
 def mlx_varlen_cat(inputs: Sequence[Batch], dim: int = 0) -> Batch:
     """Join batches along `dim` 0, or the features of equal layouts along any other."""
-    return MlxVarLenTensor._cat(inputs, dim)  # type: ignore[return-value]
+    return MlxVarLenTensor._cat(inputs, dim)
 
 
 def mlx_varlen_unbind(input: Batch, dim: int) -> list[Batch]:
@@ -139,7 +151,7 @@ def mlx_varlen_unbind(input: Batch, dim: int) -> list[Batch]:
 
 def mlx_sparse_cat(inputs: Sequence[Sparse], dim: int = -1) -> Sparse:
     """Join features on the same sites (the default, unlike `sparse_cat`), or batches for 0."""
-    return MlxSparseTensor._cat(inputs, dim)  # type: ignore[return-value]
+    return MlxSparseTensor._cat(inputs, dim)
 
 
 def mlx_sparse_unbind(input: Sparse, dim: int) -> list[Sparse]:

@@ -59,7 +59,7 @@ def gather_multiply(
         def one(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
             return gather_multiply(feats, weight, bias, neighbours, backend)
 
-        return _each_in_turn(one, primals, axes)
+        return each_in_turn(one, primals, axes)
 
     return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
 
@@ -114,12 +114,12 @@ def _weight_gradient(
 
     @product.vmap
     def over_batch(primals: Sequence[mx.array], axes: Sequence[int | None]) -> tuple[mx.array, int]:
-        return _each_in_turn(again, primals, axes)
+        return each_in_turn(again, primals, axes)
 
     return cast(mx.array, product(outputs, inputs))
 
 
-def _each_in_turn(
+def each_in_turn(
     product: Callable[..., mx.array], primals: Sequence[mx.array], axes: Sequence[int | None]
 ) -> tuple[mx.array, int]:
     """The `vmap` rule. MLX cannot batch `mx.depends`, which bounds a product's memory."""
