@@ -95,11 +95,11 @@ def gather_multiply(
         sums = _accumulate(sums, left, right, PRECISION)
 
     columns += group * OUT
+    rows = tl.load(tile_rows + tile * ROWS + place).to(tl.int64)
+    inside = (rows >= 0)[:, None] & has_column[None, :]
     if bias is not None:
         shifts = tl.load(bias + columns, has_column, 0.0).to(tl.float32)
         sums += tl.where(split == 0, shifts, 0.0)[None, :]
-    rows = tl.load(tile_rows + tile * ROWS + place).to(tl.int64)
-    inside = (rows >= 0)[:, None] & has_column[None, :]
     # Decided at run time, so that a change in the voxel count compiles nothing.
     if splits == 1:
         whole = out + rows[:, None] * (GROUPS * OUT) + columns[None, :]
