@@ -141,7 +141,7 @@ def test_thread_count_follows_pytorch_and_changes_no_bit(monkeypatch):
                 ).feats
             grads = torch.autograd.grad(y, leaves, y)
             results.add(b"".join(each.detach().numpy().tobytes() for each in (y, *grads)))
-            assert max(requested) == threads
+            assert max(requested, default=1) == threads  # One thread is not asked for.
     finally:
         torch.set_num_threads(original)
     assert len(results) == 1
