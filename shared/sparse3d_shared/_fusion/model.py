@@ -73,28 +73,29 @@ class FusedModel:
 
     @classmethod
     def _blank(cls, unfused: type) -> Any:
-        fused: Any = _fused_class(cls, unfused)
+        fused = cls._around(unfused)
         return fused.__new__(fused)
 
+    @classmethod
+    @functools.lru_cache(256)
+    def _around(cls, unfused: Any) -> Any:
+        """The class of fused copies of this one."""
+        if issubclass(unfused, cls):
+            return unfused
+        run = getattr(unfused, cls._entry)
 
-@functools.lru_cache(256)
-def _fused_class(mixin: Any, unfused: Any) -> type:
-    if issubclass(unfused, mixin):
-        return unfused
-    run = getattr(unfused, mixin._entry)
+        @functools.wraps(run)
+        def entry(self: FusedModel, /, *args: Any, **kwargs: Any) -> Any:
+            return self._run_fused(run, *args, **kwargs)
 
-    @functools.wraps(run)
-    def entry(self: FusedModel, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run_fused(run, *args, **kwargs)
-
-    members = {mixin._entry: entry, "_unfused": unfused, "__module__": unfused.__module__}
-    metaclass: Any = type(unfused)
-    return metaclass(f"Fused{unfused.__name__}", (mixin, unfused), members)
+        members = {cls._entry: entry, "_unfused": unfused, "__module__": unfused.__module__}
+        metaclass: Any = type(unfused)
+        return metaclass(f"Fused{unfused.__name__}", (cls, unfused), members)
 
 
 def fused_copy(
     model: Any,
-    mixin: type[FusedModel],
+    mixin: Any,
     clone: Callable[[Any], Any],
     attach_layers: Callable[[Any], list[FusedLayer]],
     run_example: Callable[[Any], object],
@@ -104,7 +105,7 @@ def fused_copy(
     def prepared() -> tuple[Any, list[FusedLayer]]:
         twin = clone(model)
         twin.eval()
-        object.__setattr__(twin, "__class__", _fused_class(mixin, type(twin)))
+        object.__setattr__(twin, "__class__", mixin._around(type(twin)))
         return twin, attach_layers(twin)
 
     rehearsal, layers = prepared()
