@@ -18,6 +18,7 @@ _METAL_TYPES = {
     torch.float16: "half",
     torch.bfloat16: "bfloat",
     torch.int32: "int",
+    torch.int64: "long",
 }
 # The names that MLX gives these attributes, since the kernel bodies are shared.
 _POSITIONS = {
@@ -32,6 +33,9 @@ class _Gpu:
     def __init__(self) -> None:
         self._work = 0
 
+    def name(self) -> str:
+        return getattr(torch.backends.mps, "get_name", lambda: "Apple GPU")()  # Older ones lack it.
+
     def contiguous(self, array: torch.Tensor) -> torch.Tensor:
         return array.contiguous()
 
@@ -44,30 +48,39 @@ class _Gpu:
             torch.mps.synchronize()
             self._work = launch.work
         out = inputs[0].new_empty(launch.out_shape, dtype=dtype)
-        buffers = [*inputs, out]
-        function = _compiled(launch.kernel, tuple(buffer.dtype for buffer in buffers))
-        function(*buffers, threads=list(launch.grid), group_size=[THREADS, 1, 1])
+        function = _compiled(launch.kernel, tuple(buffer.dtype for buffer in (*inputs, out)))
+        # A list goes into the command itself. To upload a tensor, PyTorch would wait for the GPU.
+        function(
+            *(*inputs, list(launch.sizes), out),
+            threads=list(launch.grid),
+            group_size=[THREADS, 1, 1],
+            arg_casts="int32",
+        )
         return out
 
 
 @functools.cache
 def _compiled(kernel: Kernel, dtypes: tuple[torch.dtype, ...]) -> Any:
+    library = torch.mps.compile_shader(_source(kernel, dtypes))
+    _libraries.append(library)
+    return getattr(library, kernel.name(_METAL_TYPES[dtypes[0]]))
+
+
+def _source(kernel: Kernel, dtypes: tuple[torch.dtype, ...]) -> str:
+    """The kernel with a signature. `dtypes` are those of its inputs and its output."""
     *input_types, out_type = (_METAL_TYPES[dtype] for dtype in dtypes)
     buffers = [
         f"const device {kind}* {name}"
         for kind, name in zip(input_types, kernel.inputs, strict=True)
     ]
-    buffers.append(f"device {out_type}* out")
+    buffers += ["constant int* sizes", f"device {out_type}* out"]
     parameters = [f"{buffer} [[buffer({n})]]" for n, buffer in enumerate(buffers)]
     parameters += [f"{kind} {name} [[{name}]]" for name, kind in _POSITIONS.items()]
     name = kernel.name(input_types[0])
-    source = (
+    return (
         f"{kernel.header}\n[[kernel]] void {name}({', '.join(parameters)}) {{\n"
         f"typedef {input_types[0]} T;\nconstexpr int STRIPS = {kernel.strips};\n{kernel.body}}}\n"
     )
-    library = torch.mps.compile_shader(source)
-    _libraries.append(library)
-    return getattr(library, name)
 
 
 _libraries: list[Any] = []  # A library owns the pipelines of its functions.

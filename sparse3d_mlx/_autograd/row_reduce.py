@@ -56,4 +56,17 @@ def _reduce(
         tangent = mx.zeros_like(primals[0]) if tangents[0] is None else tangents[0]
         return again(op, rows, tangent, *primals[1:])
 
+    @reduced.vmap
+    def over_batch(primals: Any, axes: Any) -> tuple[mx.array, int]:
+        """Channels never meet, so the batch runs as more of them."""
+        batched = list(zip(primals, axes, strict=True)) if op == "tied" else [(primals, axes)]
+        count = next(array.shape[axis] for array, axis in batched if axis is not None)
+        out = again(op, rows, *(_batch_as_channels(*each, count) for each in batched))
+        return out.reshape(rows.target_count, count, operands[0].shape[1]), 1
+
     return cast(mx.array, reduced(*operands))
+
+
+def _batch_as_channels(array: mx.array, axis: int | None, count: int) -> mx.array:
+    array = mx.repeat(array[:, None], count, 1) if axis is None else mx.moveaxis(array, axis, 1)
+    return array.flatten(1)

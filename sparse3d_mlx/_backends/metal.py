@@ -15,13 +15,16 @@ from .portable import PORTABLE
 
 
 class _Gpu:
+    def name(self) -> str:
+        return str(mx.device_info()["device_name"])
+
     def contiguous(self, array: mx.array) -> mx.array:
         return mx.contiguous(array)
 
     def dispatch(self, launch: Launch, inputs: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
         element_type = inputs[0].dtype
         (out,) = _built(launch.kernel, str(element_type).rpartition(".")[2])(
-            inputs=[_in_device_memory(array) for array in inputs],
+            inputs=[*map(_in_device_memory, inputs), mx.array(launch.sizes, mx.int32)],
             template=[("T", element_type), ("STRIPS", launch.kernel.strips)],
             grid=launch.grid,
             threadgroup=(THREADS, 1, 1),
@@ -40,7 +43,7 @@ def _in_device_memory(array: mx.array) -> mx.array:
 def _built(kernel: Kernel, element_type: str) -> Any:
     return mx.fast.metal_kernel(
         name=kernel.name(element_type),
-        input_names=list(kernel.inputs),
+        input_names=[*kernel.inputs, "sizes"],
         output_names=["out"],
         source=kernel.body,
         header=kernel.header,

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from support.frontends import backends_for_both, front_end
+from support.frontends import ON_METAL, backends_for_both, front_end
 from support.oracle import line, random_sites
 
 mx = pytest.importorskip("mlx.core")
+pytestmark = [pytest.mark.gpu] if ON_METAL else []
 
 
 @pytest.fixture
@@ -54,6 +55,28 @@ def test_vmap(problem):
     function, (feats, *rest) = problem
     batched = mx.vmap(lambda feats: function(feats, *rest))(mx.stack([feats, -feats]))
     close(batched, [function(feats, *rest), function(-feats, *rest)])
+
+
+@pytest.mark.parametrize("name", ["SparseMaxPool3d", "SparseAvgPool3d"])
+def test_vmap_of_pooling_and_its_gradient(fe, name):
+    rng = np.random.default_rng(0)
+    x, pool = (
+        fe.sparse(np.zeros((30, 2)), random_sites(rng, 30, (4, 4, 4))),
+        getattr(fe, name)(3, 2),
+    )
+    batch = fe.array(rng.standard_normal((30, 2, 3)), "float32")
+
+    def pooled(feats):
+        return pool(x.replace(feats)).feats
+
+    def of_feats(feats):
+        return mx.grad(lambda feats: pooled(feats).square().sum())(feats)
+
+    def of_cotangent(feats):
+        return mx.vjp(pooled, [batch[..., 0]], [pooled(feats)])[1][0]
+
+    for function in (pooled, of_feats, of_cotangent):
+        close(mx.vmap(function, 2)(batch), [function(batch[..., n]) for n in range(3)])
 
 
 def test_a_traced_cotangent_after_an_untraced_forward_pass(problem):

@@ -95,10 +95,13 @@ def emulate_torch(emulator, monkeypatch):
     from sparse3d._backends import metal
 
     def compile_shader(source):
-        def function(*tensors, threads, group_size):
+        def function(*arguments, threads, group_size, arg_casts="int64"):
             # A Metal buffer has no strides, so a view that is not contiguous must fail here.
             *inputs, out = (
-                tensor.detach().view(-1).view(torch.uint8).numpy() for tensor in tensors
+                np.array(each, arg_casts)
+                if isinstance(each, list)
+                else each.detach().view(-1).view(torch.uint8).numpy()
+                for each in arguments
             )
             inputs = [array.tobytes() for array in inputs]
             out[:] = emulator.launch(source, threads, group_size, inputs, len(out))
@@ -110,6 +113,7 @@ def emulate_torch(emulator, monkeypatch):
     if not hasattr(torch.mps, "compile_shader"):  # An old PyTorch can still drive the emulator.
         monkeypatch.setattr(torch.mps, "compile_shader", compile_shader, raising=False)
     monkeypatch.setattr(torch.mps, "synchronize", lambda: emulator.launches.append("wait"))
+    monkeypatch.setattr(torch.backends.mps, "get_name", lambda: "emulator", raising=False)
     monkeypatch.setattr(metal, "_is_on_gpu", lambda feats: True)
     monkeypatch.setattr(_backends.cpu, "load", _unfit)
     metal._compiled.cache_clear()

@@ -13,6 +13,8 @@ from .choice import Backend
 
 # A front end's differentiable "sum" or "max" of (N, *C) features over a map.
 ReduceRows = Callable[[str, RowMap, Array], Array]
+# A backend's `reduce_rows`, with the arguments of `reduce_rows_portable` after its first.
+ReduceKernel = Callable[..., Array]
 
 # A kernel adds a target's sources one after another, so longer lists are summed in runs.
 _RUN = 32
@@ -31,7 +33,7 @@ def summable(framework: Framework, feats: Array) -> Array:
     return framework.astype(feats, framework.reduce("sum", feats[:0], (0,)).dtype)
 
 
-def reduction_kernel(framework: Framework, backend: Backend) -> Callable[..., Array]:
+def reduction_kernel(framework: Framework, backend: Backend) -> ReduceKernel:
     """The reduction of two-dimensional floats: the backend's own `reduce_rows`, if it has one."""
     kernel = getattr(backend, "reduce_rows", None)
     if kernel is None:
@@ -40,7 +42,7 @@ def reduction_kernel(framework: Framework, backend: Backend) -> Callable[..., Ar
 
 
 def _reduce_in_runs(
-    framework: Framework, kernel: Callable[..., Array], op: str, rows: RowMap, *operands: Array
+    framework: Framework, kernel: ReduceKernel, op: str, rows: RowMap, *operands: Array
 ) -> Array:
     if op == "max" or not rows.exceeds(2 * _RUN):
         return kernel(op, rows, *operands)

@@ -12,10 +12,10 @@ using namespace metal;
 namespace sparse3d {
 
 // kernels.py sizes its grids by THREADS and ROWS.
-static constant constexpr const int SIMDGROUPS = 4;
+static constant constexpr const int SIMDGROUPS = 8;
 static constant constexpr const int THREADS = 32 * SIMDGROUPS;
 static constant constexpr const int ROWS = 64;  // Target rows whose pairs make one list.
-static constant constexpr const int LISTS = 8;  // Lists made between two barriers.
+static constant constexpr const int LISTS = SIMDGROUPS;  // Made at once, one by each.
 static constant constexpr const int DEPTH = 32;  // Terms of a sum staged between two barriers.
 
 typedef simdgroup_matrix<float, 8, 8> Fragment;
@@ -25,11 +25,45 @@ struct Sizes {
   int first_row, rows, taps, groups, group_in, group_out, mirrored, split_rows;
 };
 
-// Buffer types are deduced, because MLX puts small buffers in the constant address space.
+// Buffer types are deduced, because sizes and features are in different address spaces.
 template <typename Buffer>
 inline Sizes read_sizes(Buffer values) {
   return Sizes{
       values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]};
+}
+
+// The fields of Fusion in kernels.py, which follow a gather's sizes.
+struct Fusion {
+  int more_channels, has_bias, has_residual, activation;
+  float negative_slope;
+};
+
+template <typename Buffer>
+inline Fusion read_fusion(Buffer values) {
+  return Fusion{values[8], values[9], values[10], values[11], as_type<float>(values[12])};
+}
+
+// A gather's last step, for one element. Activations are numbered as in kernels.py.
+template <typename Buffer, typename Bias, typename Residual>
+inline float finished(
+    float sum, Buffer sizes, Bias bias, long column, Residual residual, long element) {
+  const Fusion fusion = read_fusion(sizes);
+  if (fusion.has_bias != 0) {
+    sum += static_cast<float>(bias[column]);
+  }
+  if (fusion.has_residual != 0) {
+    sum += static_cast<float>(residual[element]);
+  }
+  switch (fusion.activation) {
+    case 1:
+      return sum < 0.0f ? 0.0f : sum;
+    case 2:
+      return sum < 0.0f ? sum * fusion.negative_slope : sum;
+    case 3:
+      return sum / (1.0f + precise::exp(-sum));
+    default:
+      return sum;
+  }
 }
 
 // A lane holds two adjacent elements of a fragment, in this row and from this column on.
@@ -80,12 +114,12 @@ inline void stage_four(threadgroup T* staged, Buffer values, long first, int ava
   if (available >= 4) {
     SPARSE3D_UNROLL
     for (int n = 0; n < 4; n++) {
-      staged[n] = values[first + n];
+      staged[n] = static_cast<T>(values[first + n]);
     }
   } else {
     SPARSE3D_UNROLL
     for (int n = 0; n < 4; n++) {
-      staged[n] = n < available ? values[first + n] : static_cast<T>(0.0f);
+      staged[n] = n < available ? static_cast<T>(values[first + n]) : static_cast<T>(0.0f);
     }
   }
 }

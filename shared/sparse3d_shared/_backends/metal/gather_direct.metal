@@ -11,11 +11,11 @@ if (element >= size.rows * out_width) {
 const int column = element % out_width;
 const long in_width = long(size.groups) * size.group_in;
 const long first_in = long(column / size.group_out) * size.group_in;
-const long first_entry = long(size.first_row + element / out_width) * size.taps;
+const long target = size.first_row + element / out_width;
 
 float sum = 0.0f;
 for (int n = 0; n < size.taps; n++) {
-  const int source = entries[first_entry + n];
+  const int source = entries[target * size.taps + n];
   if (source >= 0) {
     const long tap = size.mirrored != 0 ? size.taps - 1 - n : n;
     float product = 0.0f;
@@ -26,4 +26,5 @@ for (int n = 0; n < size.taps; n++) {
     sum += product;
   }
 }
-out[element] = static_cast<T>(sum + static_cast<float>(bias[column]));
+out[element] =
+    static_cast<T>(finished(sum, sizes, bias, column, residual, target * out_width + column));

@@ -1,10 +1,10 @@
 // out[split, k] = sum_t outer(source_feats[entries[t, k]], target_feats[t]) over one split of the
 // rows, for one tap and a square tile of one group. Only pairs that exist are staged. Each
-// simdgroup keeps a quarter of the tile in registers.
+// simdgroup keeps an eighth of the tile in registers.
 
 using namespace sparse3d;
 constexpr int SIDE = 32 * STRIPS;
-constexpr int FRAGMENTS = SIDE / 16;  // Along each side of a quarter.
+constexpr int DOWN = SIDE / 32, ACROSS = SIDE / 16;  // The fragments of a simdgroup's part.
 constexpr int PITCH = SIDE + 4;  // Padded, to spread a column over the memory banks.
 
 threadgroup T staged_sources[DEPTH * PITCH];
@@ -19,8 +19,8 @@ const int simd_group_id = int(simdgroup_index_in_threadgroup);
 const int worker = 32 * simd_group_id + lane;
 const int lane_row = fragment_row(lane);
 const int lane_column = fragment_column(lane);
-const int quarter_in = SIDE / 2 * (simd_group_id / 2);
-const int quarter_out = SIDE / 2 * (simd_group_id % 2);
+const int part_in = 8 * DOWN * (simd_group_id / 2);
+const int part_out = 8 * ACROSS * (simd_group_id % 2);
 
 const int in_tiles = (size.group_in + SIDE - 1) / SIDE;
 const int out_tiles = (size.group_out + SIDE - 1) / SIDE;
@@ -32,7 +32,7 @@ const int tile_in = SIDE * (tile / out_tiles % in_tiles);
 const int tile_out = SIDE * (tile % out_tiles);
 const int ins = size.group_in - tile_in;
 const int outs = size.group_out - tile_out;
-const bool has_channels = quarter_in < ins && quarter_out < outs;
+const bool has_channels = part_in < ins && part_out < outs;
 const long in_width = long(size.groups) * size.group_in;
 const long out_width = long(size.groups) * size.group_out;
 const long first_in = long(group) * size.group_in + tile_in;
@@ -40,24 +40,22 @@ const long first_out = long(group) * size.group_out + tile_out;
 const long first_row = size.first_row + split * size.split_rows;
 const int rows = min(size.rows - split * size.split_rows, size.split_rows);
 
-Fragment sums[FRAGMENTS][FRAGMENTS];
+Fragment sums[DOWN][ACROSS];
 SPARSE3D_UNROLL
-for (int m = 0; m < FRAGMENTS; m++) {
+for (int m = 0; m < DOWN; m++) {
   SPARSE3D_UNROLL
-  for (int n = 0; n < FRAGMENTS; n++) {
+  for (int n = 0; n < ACROSS; n++) {
     sums[m][n] = fragment_of(0.0f, 0.0f);
   }
 }
 
 for (int done = 0; done < rows; done += LISTS * ROWS) {
-  for (int list = simd_group_id; list < LISTS; list += SIMDGROUPS) {
-    const int row = done + list * ROWS;
-    const int count = list_pairs(
-        entries, (first_row + row) * size.taps + tap, size.taps, rows - row, lane,
-        sources + list * ROWS, targets + list * ROWS);
-    if (lane == 0) {
-      counts[list] = count;
-    }
+  const int row = done + simd_group_id * ROWS;
+  const int listed = list_pairs(
+      entries, (first_row + row) * size.taps + tap, size.taps, rows - row, lane,
+      sources + simd_group_id * ROWS, targets + simd_group_id * ROWS);
+  if (lane == 0) {
+    counts[simd_group_id] = listed;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -80,23 +78,23 @@ for (int done = 0; done < rows; done += LISTS * ROWS) {
       threadgroup_barrier(mem_flags::mem_threadgroup);
 
       for (int k = 0; has_channels && k < depth; k += 8) {
-        Fragment right[FRAGMENTS];
+        Fragment right[ACROSS];
         SPARSE3D_UNROLL
-        for (int n = 0; n < FRAGMENTS; n++) {
-          const int from = (k + lane_row) * PITCH + quarter_out + 8 * n + lane_column;
+        for (int n = 0; n < ACROSS; n++) {
+          const int from = (k + lane_row) * PITCH + part_out + 8 * n + lane_column;
           right[n] = fragment_of(
               static_cast<float>(staged_targets[from]),
               static_cast<float>(staged_targets[from + 1]));
         }
         SPARSE3D_UNROLL
-        for (int m = 0; m < FRAGMENTS; m++) {
+        for (int m = 0; m < DOWN; m++) {
           // Read transposed: a row of the fragment is a channel, and a column is a pair.
-          const int from = (k + lane_column) * PITCH + quarter_in + 8 * m + lane_row;
+          const int from = (k + lane_column) * PITCH + part_in + 8 * m + lane_row;
           Fragment left = fragment_of(
               static_cast<float>(staged_sources[from]),
               static_cast<float>(staged_sources[from + PITCH]));
           SPARSE3D_UNROLL
-          for (int n = 0; n < FRAGMENTS; n++) {
+          for (int n = 0; n < ACROSS; n++) {
             simdgroup_multiply_accumulate(sums[m][n], left, right[n], sums[m][n]);
           }
         }
@@ -108,12 +106,12 @@ for (int done = 0; done < rows; done += LISTS * ROWS) {
 }
 
 SPARSE3D_UNROLL
-for (int m = 0; m < FRAGMENTS; m++) {
-  const int row = quarter_in + 8 * m + lane_row;
+for (int m = 0; m < DOWN; m++) {
+  const int row = part_in + 8 * m + lane_row;
   const long at = ((long(split) * size.taps + tap) * size.group_in + tile_in + row) * out_width;
   SPARSE3D_UNROLL
-  for (int n = 0; n < FRAGMENTS; n++) {
-    const int column = quarter_out + 8 * n + lane_column;
+  for (int n = 0; n < ACROSS; n++) {
+    const int column = part_out + 8 * n + lane_column;
     if (row < ins && column < outs) {
       out[at + first_out + column] = sums[m][n].thread_elements()[0];
     }

@@ -1,10 +1,12 @@
 """The Metal kernels, and how a product is cut into short launches of them."""
 
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
+from typing import NamedTuple
 
-THREADS, _TILE_ROWS = 128, 64  # As in common.metal.
+THREADS, _TILE_ROWS = 256, 64  # As in common.metal.
 
 # macOS kills long GPU commands, so a launch has at most about this many multiplications.
 LAUNCH_WORK = 1 << 35
@@ -14,19 +16,24 @@ _LAUNCH_ELEMENTS = 1 << 22
 _DIRECT_COST = 16
 # Rows summed by one worker of a weight gradient. Short sums are also more accurate.
 _TILED_SPLIT_ROWS, _DIRECT_SPLIT_ROWS = 2048, 256
+# A reduction's grid has blocks of about this many elements, so that 32 bits number each.
+_BLOCK_ELEMENTS = 1 << 24
 
 # A tile is this many times 32 columns wide. Zero stands for the kernels that have no tiles.
 STRIP_COUNTS = (0, 1, 2)
 
+# A buffer that a launch does not read is bound to another of its type, which saves making one.
 _INPUTS = {
-    "gather": ("feats", "weight", "bias", "entries", "sizes"),
-    "gradient": ("target_feats", "source_feats", "entries", "sizes"),
+    "gather": ("feats", "more_feats", "weight", "bias", "residual", "entries"),
+    "gradient": ("target_feats", "source_feats", "entries"),
+    "reduce": ("feats", "source_side", "target_side", "starts", "sources", "weight_bits"),
 }
+_ACTIVATIONS = ("identity", "relu", "leaky_relu", "silu")  # As common.metal numbers them.
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel body. It reads `inputs` and writes every element of `out`."""
+    """A kernel body. It reads `inputs` and `sizes`, and writes every element of `out`."""
 
     product: str
     strips: int
@@ -56,10 +63,35 @@ def _read(stem: str) -> str:
 class Launch:
     kernel: Kernel
     rows: slice
-    sizes: tuple[int, ...]  # The fields of Sizes in common.metal.
+    sizes: tuple[int, ...]  # Each fits an int32.
     grid: tuple[int, int, int]  # In threads; a threadgroup is (THREADS, 1, 1).
     out_shape: tuple[int, ...]
     work: int
+
+
+class Fusion(NamedTuple):
+    """What a gather does beside its product."""
+
+    more_channels: int = 0  # The last ones, which are in `more_feats`.
+    has_bias: bool = False
+    has_residual: bool = False
+    activation: str = "identity"
+    negative_slope: float = 0.0
+
+    def sizes(self) -> tuple[int, ...]:
+        (slope_bits,) = struct.unpack("i", struct.pack("f", self.negative_slope))
+        flags = int(self.has_bias), int(self.has_residual), _ACTIVATIONS.index(self.activation)
+        return self.more_channels, *flags, slope_bits
+
+
+def reduce_launch(op: str, rows: int, channels: int, entries: int, is_weighted: bool) -> Launch:
+    """It gives the whole (rows, channels) output."""
+    blocks = _ceil(rows, max(1, _BLOCK_ELEMENTS // channels))
+    block_rows = _ceil(rows, blocks)
+    sizes = rows, block_rows, channels, int(op == "max"), int(op == "tied"), int(is_weighted)
+    grid = THREADS * _ceil(block_rows * channels, THREADS), blocks, 1
+    work = (rows + entries) * channels * _DIRECT_COST
+    return Launch(Kernel("reduce", 0), slice(0, rows), sizes, grid, (rows, channels), work)
 
 
 @dataclass(frozen=True)
@@ -70,18 +102,13 @@ class Problem:
     group_in: int
     group_out: int
 
-    @property
-    def is_wide(self) -> bool:
-        """Whether multiplying so outweighs gathering that the framework's matmul should do it."""
-        return min(self.group_in, self.group_out) > 256
-
     def strips(self, product: str) -> int:
         if self.groups > 1 and self.group_in * self.group_out < 64:
             return 0
         width = self.group_out if product == "gather" else min(self.group_in, self.group_out)
         return 1 if width <= 32 else 2
 
-    def gather_launches(self, strips: int, mirrored: bool) -> Iterator[Launch]:
+    def gather_launches(self, strips: int, mirrored: bool, fusion: Fusion) -> Iterator[Launch]:
         """Each gives its rows of the (rows, C_out) output."""
         kernel, width = Kernel("gather", strips), self.groups * self.group_out
         for rows, count, work in self._runs(strips, _TILE_ROWS, _LAUNCH_ELEMENTS // width):
@@ -90,7 +117,8 @@ class Problem:
                 grid = (THREADS * tiles, _ceil(count, _TILE_ROWS), self.groups)
             else:
                 grid = (THREADS * _ceil(count * width, THREADS), 1, 1)
-            yield Launch(kernel, rows, self._sizes(rows, mirrored, 0), grid, (count, width), work)
+            sizes = self._sizes(rows, mirrored, 0) + fusion.sizes()
+            yield Launch(kernel, rows, sizes, grid, (count, width), work)
 
     def gradient_launches(self, strips: int) -> Iterator[Launch]:
         """Each gives (splits, K, C_in / G, C_out) partial sums in float32."""
