@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from sparse3d_shared._backends.host_search import search_on_host
@@ -17,6 +18,7 @@ from .._arrays.framework import TORCH
 _CHUNK_ROWS = 1 << 15
 _GPU_CHUNK_ROWS = 100_000
 _IM2COL_ELEMENTS = 1 << 26
+_LEAST_PADDED_ROWS = 64
 
 _Pairs = list[tuple[int, torch.Tensor, torch.Tensor]]
 
@@ -41,13 +43,15 @@ class _Portable:
             return _im2col_multiply(feats, weight.flip(2) if mirrored else weight, bias, table)
         by_tap = TORCH.widened(weight).permute(2, 0, 3, 1)
         out = feats.new_empty((table.target_count, groups * group_out))
+        feats = _padded(feats)
         for rows, pairs in _chunks(table, feats):
-            sums = by_tap.new_zeros(out[rows].shape)
+            count = len(out[rows])
+            sums = by_tap.new_zeros((_padded_count(count, feats), out.shape[1]))
             for tap, sources, targets in pairs:
                 product = _gathered(feats, sources, groups) @ by_tap[~tap if mirrored else tap]
-                # A tap has each target once, so even atomic adds have a fixed order.
+                # A tap has each real target once, so even atomic adds have a fixed order.
                 sums.index_add_(0, targets, product.transpose(0, 1).flatten(1))
-            out[rows] = sums if bias is None else sums.add_(bias)
+            out[rows] = (sums if bias is None else sums.add_(bias)).to(out.dtype)[:count]
         return out
 
     def weight_gradient(
@@ -64,9 +68,11 @@ class _Portable:
             for rows, columns in _im2col(source_feats, table):
                 sums += wide_product(target_feats[rows].T, columns).view_as(sums)
             return sums.to(source_feats.dtype)
+        source_feats = _padded(source_feats)
         for rows, pairs in _chunks(table, source_feats):
+            chunk = _padded(target_feats[rows])
             for tap, sources, targets in pairs:
-                left = _gathered(target_feats[rows], targets, groups)
+                left = _gathered(chunk, targets, groups)
                 sums[:, :, tap] += _outer_sums(left, _gathered(source_feats, sources, groups))
         return sums.to(source_feats.dtype)
 
@@ -130,6 +136,28 @@ def _gathered(feats: torch.Tensor, rows: torch.Tensor, groups: int) -> torch.Ten
     return TORCH.widened(feats.index_select(0, rows)).unflatten(1, (groups, -1)).transpose(0, 1)
 
 
+def _pads_shapes(like: torch.Tensor) -> bool:
+    """MPS compiles a graph for each shape that an operation meets, and never frees one."""
+    return like.is_mps
+
+
+def _padded_count(count: int, like: torch.Tensor) -> int:
+    """Where shapes are padded, a larger count: one of four sizes to each power of two."""
+    if not _pads_shapes(like):
+        return count
+    step = max(_LEAST_PADDED_ROWS, (1 << count.bit_length()) // 8)
+    return (count // step + 1) * step
+
+
+def _padded(feats: torch.Tensor) -> torch.Tensor:
+    """With rows of zeros up to `_padded_count`, by copies that need no graph."""
+    if not _pads_shapes(feats):
+        return feats
+    padded = feats.new_zeros((_padded_count(len(feats), feats), feats.shape[1]))
+    padded[: len(feats)] = feats
+    return padded
+
+
 def _chunks(table: NeighbourTable, like: torch.Tensor) -> Iterator[tuple[slice, _Pairs]]:
     """Runs of target rows, each with the (tap, sources, targets within the run) of its taps."""
     step = _GPU_CHUNK_ROWS if like.is_cuda else _CHUNK_ROWS
@@ -145,8 +173,14 @@ def _pairs(table: NeighbourTable, rows: slice, like: torch.Tensor) -> _Pairs:
     ops, by_tap = table.ops, table.entries[rows].T
     present = by_tap >= 0
     counts, slots = present.sum(1).tolist(), ops.nonzero(present.reshape(-1))
-    sources = TORCH.from_plan(by_tap.reshape(-1)[slots], like).split(counts)
-    targets = TORCH.from_plan(slots % by_tap.shape[1], like).split(counts)
+    sides = [by_tap.reshape(-1)[slots], slots % by_tap.shape[1]]
+    if _pads_shapes(like):  # Extra pairs join the first spare rows of both sides.
+        lengths = [count and _padded_count(count, like) for count in counts]
+        ends = np.repeat(np.cumsum(counts), np.subtract(lengths, counts))
+        spare_rows = table.source_count, by_tap.shape[1]
+        sides = [np.insert(side, ends, row) for side, row in zip(sides, spare_rows, strict=True)]
+        counts = lengths
+    sources, targets = (TORCH.from_plan(side, like).split(counts) for side in sides)
     return [(tap, sources[tap], targets[tap]) for tap, count in enumerate(counts) if count]
 
 

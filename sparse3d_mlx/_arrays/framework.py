@@ -46,6 +46,10 @@ class _Mlx(Framework):
             raise ValueError(f"An MLX array holds under 2^31 rows, got {count}. Crop it first.")
         if array.size == 0:
             return self.zeros((count, *array.shape[1:]), array)
+        if array.itemsize == 8 and not on_cpu():  # A GPU gathers 64-bit values but scatters none.
+            ranks = super().place(mx.arange(1, len(array) + 1), rows, count)
+            zeros = self.zeros((1, *array.shape[1:]), array)
+            return self.take(mx.concatenate([zeros, array]), ranks)
         return super().place(array, rows, count)
 
     def shared(self, values: mx.array, like: mx.array) -> mx.array:
