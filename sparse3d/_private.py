@@ -133,11 +133,6 @@ def register_one_leaf(
     register_pytree_flatten_spec(cls, graph_inputs)
 
 
-def is_intercepting() -> bool:
-    """Whether a dispatch mode, such as a tracer or a counter of operations, is active."""
-    return _dispatch_modes() > 0
-
-
 def stall_cuda_stream(cycles: int) -> None:
     """Keep the current stream busy for so many of the card's clock cycles. The host goes on."""
     torch.cuda._sleep(cycles)

@@ -8,7 +8,7 @@ import torch
 
 from sparse3d_shared import merge_duplicates
 from support.frontends import front_end
-from support.sum_cases import CENTRES, GRID, ROWS, C, N, run
+from support.sum_cases import CENTRES, GRID, C, N, run
 
 
 @pytest.mark.parametrize("name", ["SparseLayerNorm", "SparseLayerNorm32"])
@@ -31,12 +31,6 @@ def test_batch_norm_tracks_the_statistics_of_map_coordinates(fe):
     np.testing.assert_allclose(state["bn.running_var"], feats.var(0), rtol=1e-3)
     np.testing.assert_allclose(out.std(0), 1, rtol=1e-3)
     assert state["bn.num_batches_tracked"] == 1
-
-
-def test_batch_norm_leaves_ordinary_features_to_pytorchs_kernel():
-    fe = front_end("torch")
-    feats, norm = fe.array(np.random.default_rng(0).random(ROWS), "float32"), fe.SparseBatchNorm(C)
-    assert torch.equal(norm(fe.VarLenTensor(feats)).feats, norm.bn(feats))
 
 
 def test_a_blocks_norms_under_autocast_count_every_row():

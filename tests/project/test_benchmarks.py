@@ -26,6 +26,7 @@ EXPECTED_ROWS = {
     "layers": (LAYER, "| tiny | Upsample |"),
     "adapters": (NETWORK, "| Detector | tiny | Inference |"),
     "networks": (NETWORK, "| U-Net | tiny | Training step |"),
+    "training": (NETWORK, "| tiny | PyTorch |"),
 }
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
 
