@@ -34,6 +34,7 @@ nav:
       - convolution.md
       - layers.md
       - attention.md
+      - inference.md
       - checkpoints.md
       - tooling.md
       - limits.md

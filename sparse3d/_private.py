@@ -169,7 +169,7 @@ def exchange_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
     `torch.utils.swap_tensors` would refuse any object with a weak reference.
     """
     with without_subclass_overrides():
-        if first._use_count() > 1:
+        if first._use_count() > 1:  # type: ignore[attr-defined]
             return False
         torch._C._swap_tensor_impl(first, second)
     return True

@@ -19,7 +19,7 @@ from sparse3d_shared._ops.convolution import describe
 from .. import _convolution as native
 from .._arrays.framework import TORCH
 from .._compile.tracing import is_traced, untraced
-from .._layer import Layer
+from .._layer import Fusable, Layer
 from .._tensors import SparseTensor
 from ._spconv.convolution import SparseConvolution
 from ._spconv.duplicates import convolve_in_graph, distinct, duplicates_of, spread, summed
@@ -55,7 +55,7 @@ class _SpconvWeights(SparseConvolution):
         sites = sites.variant(sites.spatial_shape, sites.link)
         conv = describe(TORCH, "forward", self.stride, self.dilation, self.padding)
         x = summed(x._on(x.feats, sites))
-        out = native.convolve(x, self.weight, self.bias, conv, self.indice_key)
+        out = self._product(x, self.weight, conv, self.indice_key)
         return _linked_to(sites, out) if duplicates_of(sites) else out
 
     def _follow(self, x: SparseTensor, link: Link) -> SparseTensor:
@@ -63,9 +63,9 @@ class _SpconvWeights(SparseConvolution):
         undone, weight, rows = link.rule.geometry, self.weight.swapaxes(0, 4), link.parent
         conv = describe(TORCH, "inverse", undone.stride, undone.dilation)
         if not duplicates_of(rows):
-            return native.convolve(x, weight, self.bias, conv, self.indice_key)
+            return self._product(x, weight, conv, self.indice_key)
         x = _linked_to(distinct(rows), x)
-        out = native.convolve(x, weight, self.bias, conv, self.indice_key)
+        out = self._product(x, weight, conv, self.indice_key)
         return out._on(spread(out.feats, rows), rows)
 
 
@@ -76,7 +76,7 @@ def _linked_to(parent: SiteSet, x: SparseTensor) -> SparseTensor:
     return x._on(x.feats, sites.variant(sites.extent, link))
 
 
-class _TorchsparseWeights(Layer):
+class _TorchsparseWeights(Layer, Fusable):
     """torchsparse's submanifold layer: `kernel` is (taps, C_in, C_out), or (C_in, C_out)."""
 
     def __init__(self, layer: ConvSettings, bias: bool) -> None:
@@ -99,7 +99,8 @@ class _TorchsparseWeights(Layer):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         weight = torchsparse_weight(torch, self.kernel, self.kernel_size)
-        return native.sparse_conv3d(x, weight, self.bias)
+        run = native.convolve if self._fused is None else self._fused
+        return run(x, weight, self.bias, describe(TORCH, "forward"))
 
 
 WEIGHTS = {"SpconvWeights": _SpconvWeights, "TorchsparseWeights": _TorchsparseWeights}
