@@ -1,6 +1,7 @@
 """Makes both frameworks refuse on a CPU what an Apple GPU does: float64, and MLX's 64-bit scatter.
 
-`python -m pytest -p support.apple_limits` runs any tests that way.
+`python -m pytest -p support.apple_limits` runs any tests that way. The library's float64 tensors
+are then refused on PyTorch's host too, which a Mac would allow.
 """
 
 import functools
@@ -12,6 +13,15 @@ import pytest
 from support import frontends
 
 _REFUSAL = "float64 is not supported on the GPU"
+_OPERATORS = {"__getitem__", "__neg__"} | {
+    f"__{side}{name}__"
+    for side in ("", "r")
+    for name in ("add", "sub", "mul", "truediv", "pow", "matmul")
+}
+
+
+def pytest_configure():
+    frontends.HAS_FLOAT64 = False  # Before the tests import it.
 
 
 @pytest.fixture(autouse=True)
@@ -54,13 +64,6 @@ def _limit_mlx(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("sparse3d_mlx.") and hasattr(module, "on_cpu"):
             monkeypatch.setattr(module, "on_cpu", lambda: False)
-
-
-_OPERATORS = {"__getitem__", "__neg__"} | {
-    f"__{side}{name}__"
-    for side in ("", "r")
-    for name in ("add", "sub", "mul", "truediv", "pow", "matmul")
-}
 
 
 def _limited_torch(monkeypatch):
