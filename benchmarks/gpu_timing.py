@@ -1,4 +1,4 @@
-"""Timing work on a GPU, with the host's time or without."""
+"""Timing work on a GPU, with the host's time."""
 
 import functools
 import math
@@ -9,8 +9,6 @@ from typing import Any
 import torch
 
 from .measure import race
-
-_HEAD_START_CYCLES = 1_500_000
 
 
 def timed(runs: Mapping[str, Callable[[], Any]], device: str, rounds: int) -> dict[str, float]:
@@ -30,16 +28,3 @@ def timed(runs: Mapping[str, Callable[[], Any]], device: str, rounds: int) -> di
     calls = math.ceil(0.03 / slowest)
     bursts = {name: functools.partial(burst, run, calls) for name, run in runs.items()}
     return {name: seconds / calls for name, seconds in race(bursts, rounds).items()}
-
-
-def device_seconds(run: Callable[[], Any], calls: int = 3) -> float:
-    """The card's own time for a call that never waits for it."""
-    run()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START_CYCLES)  # The host queues every call meanwhile.
-    start.record()
-    for _ in range(calls):
-        run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / calls

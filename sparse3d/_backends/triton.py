@@ -4,7 +4,7 @@ Importing this module loads Triton.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,15 @@ from sparse3d_shared._backends.choice import (
     refusal,
     warn_broken,
 )
-from sparse3d_shared._backends.first_run import product_fault, reduction_fault, require_no_fault
+from sparse3d_shared._backends.first_run import (
+    fusion_fault,
+    product_fault,
+    reduction_fault,
+    require_no_fault,
+)
+from sparse3d_shared._backends.fused_product import Epilogue, FrozenWeight, apply_epilogue, joined
 from sparse3d_shared._backends.row_reduce import reduce_rows_portable
+from sparse3d_shared._backends.tuning import Setting, Tuning
 from sparse3d_shared._core.plan_ops import PlanArray
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.keys import SiteIndex
@@ -25,7 +32,9 @@ from sparse3d_shared._geometry.neighbours import NeighbourTable
 from sparse3d_shared._geometry.row_maps import RowMap
 
 from .._arrays.framework import TORCH
-from .._triton import planning, products, row_reduce
+from .._triton import planning, precompiling, products, row_reduce
+from .._triton.epilogue import finish
+from .._triton.tile_tuning import tuning_of
 from .portable import PORTABLE, wide_product
 
 _reduce_rows_portable = functools.partial(reduce_rows_portable, TORCH)
@@ -56,6 +65,25 @@ class _Triton:
         operands = feats, weight, bias, table, mirrored
         return self._run(products.gather_multiply, PORTABLE.gather_multiply, feats, *operands)
 
+    def fused_multiply(
+        self,
+        sources: tuple[torch.Tensor, ...],
+        frozen: FrozenWeight,
+        table: NeighbourTable,
+        mirrored: bool,
+        epilogue: Epilogue,
+    ) -> torch.Tensor:
+        like = sources[0]
+        if like.dtype != torch.float64 and not (like.dtype == torch.bfloat16 and like.is_cpu):
+            try:
+                # Checked apart, so that training never compiles it.
+                require_no_fault(_fusion_fault, like.device, like.dtype)
+                return _fused_multiply(sources, frozen, table, mirrored, epilogue)
+            except BackendBroken as reason:
+                self._on_fault(reason)
+        operands = joined(TORCH, sources), frozen.weight, frozen.bias, table, mirrored
+        return apply_epilogue(TORCH, self.gather_multiply(*operands), epilogue)
+
     def weight_gradient(
         self,
         target_feats: torch.Tensor,
@@ -78,6 +106,12 @@ class _Triton:
         return self._run(
             _checked_reduce_rows, _reduce_rows_portable, feats, op, rows, feats, *sides
         )
+
+    def tuning(self, like: torch.Tensor) -> Tuning:
+        return tuning_of(like.device)
+
+    def compile_ahead(self, like: torch.Tensor, settings: Sequence[Setting]) -> Iterable[None]:
+        return precompiling.compile_all(like.device, settings) if like.is_cuda else ()
 
     def _run(
         self,
@@ -109,6 +143,20 @@ def _is_pointwise(table: NeighbourTable, groups: int) -> bool:
     return table.taps == 1 and table.symmetric and groups == 1
 
 
+def _fused_multiply(
+    sources: tuple[torch.Tensor, ...],
+    frozen: FrozenWeight,
+    table: NeighbourTable,
+    mirrored: bool,
+    epilogue: Epilogue,
+) -> torch.Tensor:
+    if not _is_pointwise(table, frozen.weight.shape[0]):
+        return products.fused_multiply(sources, frozen, table, mirrored, epilogue)
+    out = torch.nn.functional.linear(joined(TORCH, sources), frozen.weight[0, :, 0], frozen.bias)
+    is_done = epilogue.residual is None and epilogue.activation == "identity"
+    return out if is_done else finish(out[None], out, epilogue)
+
+
 def _pass_on(reason: BackendBroken) -> None:
     raise reason
 
@@ -130,6 +178,12 @@ def checked_backend(feats: torch.Tensor) -> Backend:
 def _product_fault(device: torch.device, dtype: torch.dtype) -> str | None:
     with torch.autocast(device.type, enabled=False):
         return product_fault(TORCH, _ON_TRIAL, PORTABLE, torch.empty(0, dtype=dtype, device=device))
+
+
+def _fusion_fault(device: torch.device, dtype: torch.dtype) -> str | None:
+    like = torch.empty(0, dtype=dtype, device=device)
+    with torch.autocast(device.type, enabled=False):
+        return fusion_fault(TORCH, _fused_multiply, PORTABLE, like)
 
 
 def _checked_reduce_rows(

@@ -5,6 +5,7 @@ from types import ModuleType
 import numpy as np
 import torch
 
+from sparse3d_shared._backends.choice import BackendFaulty
 from sparse3d_shared._backends.first_run import require_no_fault
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
@@ -20,6 +21,16 @@ def checked_planner(device: torch.device) -> ModuleType:
 
 
 def _planner_fault(device: torch.device) -> str | None:
+    try:
+        return _wrong_plan(device)
+    except BackendFaulty as reason:  # These are the first kernels, so Triton's setup fails here.
+        return (
+            f"{reason}. Triton needs a C compiler (gcc or clang, or CC) and Python.h, "
+            "and on Windows the package `triton-windows`"
+        )
+
+
+def _wrong_plan(device: torch.device) -> str | None:
     rule = Covering(KernelGeometry.strided(3, 2, 1))
     # Close sites have their outputs marked in a grid, and distant ones have them sorted.
     for far in (3, 1001):

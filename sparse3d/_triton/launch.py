@@ -28,17 +28,25 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     if programs == 0:
         return
     first = arguments[0]
-    variant = (kernel.fn, first.device, first.dtype, *constants.values())
-    if variant not in _faults:
-        try:
-            with torch.cuda.device_of(first):
-                kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
-            return
-        except Exception as error:  # Compilers and drivers fail in every way.
-            if is_out_of_memory(error):
-                raise
-            _faults[variant] = f"{kernel.fn.__name__} failed ({type(error).__name__}: {error})"
-    raise BackendFaulty(_faults[variant])
+    # Selecting a card takes longer than asking which one is selected.
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device_of(first):
+            return launch(kernel, programs, *arguments, **constants)
+    if _faults and (fault := _faults.get(_variant(kernel, arguments, constants))):
+        raise BackendFaulty(fault)
+    try:
+        kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
+    except Exception as error:  # Compilers and drivers fail in every way.
+        if is_out_of_memory(error):
+            raise
+        fault = f"{kernel.fn.__name__} failed ({type(error).__name__}: {error})"
+        _faults[_variant(kernel, arguments, constants)] = fault
+        raise BackendFaulty(fault) from None
+
+
+def _variant(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Hashable:
+    absent = (each is None for each in arguments)
+    return kernel.fn, arguments[0].device, arguments[0].dtype, *absent, *constants.values()
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -6,6 +6,7 @@ IN and OUT are the channels of one group. Every offset into features is 64-bit.
 import triton
 import triton.language as tl
 
+from .epilogue import finished
 from .launch import kernel
 from .pieces import piece_at
 
@@ -34,8 +35,10 @@ def _within(channels: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl
 @kernel
 def gather_multiply(
     feats: tl.tensor,
+    later_feats: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     tile_rows: tl.tensor,
@@ -54,8 +57,15 @@ def gather_multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SEAM: tl.constexpr,
+    SLOPE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    """`weight` is contiguous as (G, OUT, K, IN), or as (G, IN, K, OUT) if SWAPPED."""
+    """`weight` is contiguous as (G, OUT, K, IN), or as (G, IN, K, OUT) if SWAPPED.
+
+    Any `later_feats` has the input channels from SEAM on, which is a multiple of DEPTH.
+    A split sum leaves the residual and the activation to whatever adds up its partial sums.
+    """
     ACROSS: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
     STEPS: tl.constexpr = (IN + DEPTH - 1) // DEPTH
     # Programs that gather the same rows are neighbours, so all but one find them in cache.
@@ -88,7 +98,14 @@ def gather_multiply(
         tap = tl.where(mirrored != 0, taps - 1 - tap, tap)
         sources = tl.load(tile_sources + slot * ROWS + place)
         has_depth = _within(first + depth, IN, DEPTH)
-        gathered = feats + sources.to(tl.int64)[:, None] * (GROUPS * IN) + (first + depth)[None, :]
+        if later_feats is None:
+            starts = feats + sources.to(tl.int64)[:, None] * (GROUPS * IN)
+            gathered = starts + (first + depth)[None, :]
+        else:
+            is_later = first >= SEAM
+            width, channel = tl.where(is_later, IN - SEAM, SEAM), first - is_later * SEAM
+            cells = sources.to(tl.int64)[:, None] * width + (channel + depth)[None, :]
+            gathered = tl.where(is_later, later_feats, feats) + cells
         left = tl.load(gathered, (sources >= 0)[:, None] & has_depth[None, :], 0.0)
         shift = (first * pitch + tap) * OUT if SWAPPED else tap.to(tl.int64) * IN + first
         right = tl.load(weight + shift, has_depth[:, None] & has_column[None, :], 0.0)
@@ -103,7 +120,9 @@ def gather_multiply(
     # Decided at run time, so that a change in the voxel count compiles nothing.
     if splits == 1:
         whole = out + rows[:, None] * (GROUPS * OUT) + columns[None, :]
-        tl.store(whole, sums.to(out.dtype.element_ty), inside)
+        offsets = rows[:, None] * (GROUPS * OUT) + columns[None, :]
+        results = finished(sums, residual, offsets, inside, SLOPE, ACTIVATION)
+        tl.store(whole, results.to(out.dtype.element_ty), inside)
     else:
         rows += split.to(tl.int64) * target_count
         tl.store(partials + rows[:, None] * (GROUPS * OUT) + columns[None, :], sums, inside)

@@ -6,6 +6,7 @@ A lane is one output channel, of any group. IN and OUT are the channels of one g
 import triton
 import triton.language as tl
 
+from .epilogue import finished
 from .launch import kernel
 from .pieces import piece_at
 
@@ -24,6 +25,7 @@ def gather_multiply(
     feats: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     entries: tl.tensor,
     target_count: tl.int32,
@@ -34,6 +36,8 @@ def gather_multiply(
     OUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SLOPE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """`weight` is contiguous as (K, IN, G, OUT)."""
     WIDTH: tl.constexpr = GROUPS * OUT
@@ -54,6 +58,8 @@ def gather_multiply(
     if bias is not None:
         sums += tl.load(bias + columns, has_column, 0.0).to(tl.float32)[None, :]
     inside = live[:, None] & has_column[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    sums = finished(sums, residual, offsets, inside, SLOPE, ACTIVATION)
     tl.store(out + rows[:, None] * WIDTH + columns[None, :], sums.to(out.dtype.element_ty), inside)
 
 

@@ -1,22 +1,23 @@
-"""Launching the two products: precision, weight layout, tile, and how far to split the sum."""
+"""Launching the two products: their operands' layout, and how far to split the sum."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 
+from sparse3d_shared._backends.fused_product import Epilogue, FrozenWeight
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 
 from . import matrix_kernels, narrow_kernels
-from .cards import Card, card_of
+from .cards import Card
+from .epilogue import finish
 from .launch import ceil_div, launch
 from .pieces import add_partials, cut_into
+from .recipes import Recipe, gather_recipe, weight_recipe
 from .schedules import entries_of, pairs_of, tiles_of
-from .tiles import Tile, choose_tile
+from .tile_tuning import tuning_of
 
-# A split must sum this much to repay writing and adding its float32 copy of the result.
-_STEPS_PER_SPLIT = 32
-_NARROW_CROWD = 16
+_NO_EPILOGUE = Epilogue()
 
 
 def gather_multiply(
@@ -26,45 +27,75 @@ def gather_multiply(
     table: NeighbourTable,
     mirrored: bool,
 ) -> torch.Tensor:
-    groups, outs, taps, ins = weight.shape
-    count, card, feats = table.target_count, card_of(feats.device), feats.contiguous()
-    out = feats.new_empty((count, groups * outs))
+    recipe = _recipe(gather_recipe, feats, weight.shape, weight.is_contiguous(), 0)
+    packed = _packed(recipe.layout, weight, bias)
+    return _gather(recipe, feats, None, *packed, table, mirrored, _NO_EPILOGUE)
+
+
+def fused_multiply(
+    sources: tuple[torch.Tensor, ...],
+    frozen: FrozenWeight,
+    table: NeighbourTable,
+    mirrored: bool,
+    epilogue: Epilogue,
+) -> torch.Tensor:
+    weight, feats = frozen.weight, sources[0]
+    seam = feats.shape[1] if len(sources) == 2 else 0
+    recipe = _recipe(gather_recipe, feats, weight.shape, weight.is_contiguous(), seam)
+    later = sources[1].contiguous() if recipe.has_seam else None
+    if len(sources) > 1 and later is None:
+        feats = torch.cat(sources, 1)
+    packed, bias = frozen.cache.get_or_build(
+        ("triton", recipe.layout), lambda: _packed(recipe.layout, weight, frozen.bias)
+    )
+    return _gather(recipe, feats, later, packed, bias, table, mirrored, epilogue)
+
+
+def _gather(
+    recipe: Recipe,
+    feats: torch.Tensor,
+    later_feats: torch.Tensor | None,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    table: NeighbourTable,
+    mirrored: bool,
+    epilogue: Epilogue,
+) -> torch.Tensor:
+    count, device, feats = table.target_count, feats.device, feats.contiguous()
+    out = feats.new_empty((count, recipe.width))
     if count == 0:
         return out
-    bias = None if bias is None else bias.contiguous()
-    channels = {"GROUPS": groups, "IN": ins, "OUT": outs}
-    if _is_narrow(groups, ins, outs):
-        rows, columns = _narrow_block(groups * outs)
-        programs = ceil_div(count, rows) * ceil_div(groups * outs, columns)
-        operands = feats, weight.permute(2, 3, 0, 1).contiguous(), bias, out
-        arguments = *operands, entries_of(table, feats.device), count, taps, int(mirrored)
-        kernel = narrow_kernels.gather_multiply
-        launch(kernel, programs, *arguments, **channels, ROWS=rows, COLUMNS=columns)
+    residual, activation, slope = epilogue
+    residual = None if residual is None else residual.contiguous()
+    programs, sizes = -(-count // recipe.rows) * recipe.blocks, (count, table.taps, int(mirrored))
+    if recipe.layout == "narrow":
+        kernel, splits = narrow_kernels.gather_multiply, 1
+        arguments = feats, weight, bias, residual, out, entries_of(table, device), *sizes
+    else:
+        kernel = matrix_kernels.gather_multiply
+        splits = max(1, min(recipe.crowd // programs, recipe.most_splits))
+        partials = _no_partials(device) if splits == 1 else _partials(splits, out.shape, device)
+        feats = _rounded_to_tf32(feats) if recipe.layout == "tf32" else feats
+        tiles = tiles_of(table, recipe.rows, device)
+        arguments = (
+            feats,
+            later_feats,
+            weight,
+            bias,
+            residual,
+            out,
+            partials,
+            *tiles,
+            *sizes,
+            splits,
+        )
+    constants = recipe.constants
+    launch(kernel, programs * splits, *arguments, **constants, SLOPE=slope, ACTIVATION=activation)
+    if splits == 1:
         return out
-
-    precision = _precision(card, feats.dtype)
-    # Half-precision tensor cores read either layout, so neither direction copies the weight.
-    # TF32 ones want input channels adjacent, and plain float32 arithmetic output channels.
-    swapped = precision == "float32" or (precision == "half" and not weight.is_contiguous())
-    weight = (weight.swapaxes(1, 3) if swapped else weight).contiguous()
-    if precision == "tf32":
-        feats, weight = _rounded_to_tf32(feats), _rounded_to_tf32(weight)
-    tile = choose_tile(card, "gather", precision, ins, outs)
-    programs = ceil_div(count, tile.rows) * groups * ceil_div(outs, tile.columns)
-    most = taps * ceil_div(ins, tile.depth) // _STEPS_PER_SPLIT
-    splits = max(1, min(tile.crowd * card.processors // programs, most))
-    partials = _partials(splits if splits > 1 else 0, out.shape, out.device)
-    launch(
-        matrix_kernels.gather_multiply,
-        programs * splits,
-        *(feats, weight, bias, out, partials),
-        *tiles_of(table, tile.rows, feats.device),
-        *(count, taps, int(mirrored), splits),
-        **channels,
-        SWAPPED=swapped,
-        **_constants(tile, precision),
-    )
-    return out if splits == 1 else out.copy_(partials.sum(0))
+    if epilogue is _NO_EPILOGUE:
+        return out.copy_(partials.sum(0))
+    return finish(partials, out, epilogue)
 
 
 def weight_gradient(
@@ -74,46 +105,43 @@ def weight_gradient(
     out = source_feats.new_empty((groups, outs, taps, ins))
     if table.target_count == 0 or table.source_count == 0:
         return out.zero_()
-    card, pairs = card_of(out.device), pairs_of(table, out.device)
+    recipe, pairs = _recipe(weight_recipe, out, out.shape), pairs_of(table, out.device)
     feats = [target_feats.contiguous(), source_feats.contiguous()]
-    channels = {"GROUPS": groups, "IN": ins, "OUT": outs}
-    if _is_narrow(groups, ins, outs):
-        rows, columns = _narrow_block(groups * outs)
-        kernel, constants = narrow_kernels.weight_gradient, {"ROWS": rows, "COLUMNS": columns}
-        blocks, crowd = ins * ceil_div(groups * outs, columns), _NARROW_CROWD
-    else:
-        precision = _precision(card, out.dtype)
-        if precision == "tf32":
-            feats = [_rounded_to_tf32(each) for each in feats]
-        tile = choose_tile(card, "weight", precision, ins, outs)
-        kernel, constants = matrix_kernels.weight_gradient, _constants(tile, precision)
-        blocks, crowd = groups * ceil_div(outs, tile.rows) * ceil_div(ins, tile.columns), tile.crowd
-    cut = cut_into(pairs.runs, crowd * card.processors // blocks)
+    if recipe.layout == "tf32":
+        feats = [_rounded_to_tf32(each) for each in feats]
+    cut = cut_into(pairs.runs, recipe.crowd // recipe.blocks)
     partials = _partials(cut.partials, (groups * outs, ins), out.device)
     launch(
-        kernel,
-        cut.turns * taps * blocks,
+        (narrow_kernels if recipe.layout == "narrow" else matrix_kernels).weight_gradient,
+        cut.turns * taps * recipe.blocks,
         *(*feats, out, partials, pairs.targets, pairs.sources, pairs.starts, pairs.pitch),
         *(taps, cut.runs, cut.turns),
-        **channels,
-        **constants,
+        **recipe.constants,
     )
     add_partials(partials, out, pairs, cut)
     return out
 
 
-def _is_narrow(groups: int, ins: int, outs: int) -> bool:
-    return groups > 1 and (min(ins, outs) == 1 or ins * outs <= 16)
+def _recipe(build: Callable[..., Recipe], like: torch.Tensor, *layer: Hashable) -> Recipe:
+    tuning = tuning_of(like.device)
+    precision = _float32_precision(tuning.card) if like.dtype == torch.float32 else "half"
+    key = (build, precision, layer)
+    if (recipe := tuning.cache.get(key)) is None:
+        recipe = tuning.cache[key] = build(tuning, precision, *layer)
+    return recipe
 
 
-def _narrow_block(width: int) -> tuple[int, int]:
-    columns = min(128, max(16, 1 << (width - 1).bit_length()))
-    return 2048 // columns, columns
+def _packed(
+    layout: str, weight: torch.Tensor, bias: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if layout == "narrow":
+        weight = weight.permute(2, 3, 0, 1)
+    weight = (weight.swapaxes(1, 3) if layout == "swapped" else weight).contiguous()
+    weight = _rounded_to_tf32(weight) if layout == "tf32" else weight
+    return weight, None if bias is None else bias.contiguous()
 
 
-def _precision(card: Card, dtype: torch.dtype) -> str:
-    if dtype != torch.float32:
-        return "half"
+def _float32_precision(card: Card) -> str:
     # From PyTorch 2.9 on, the older switch raises if the newer one has been set.
     matmul = torch.backends.cuda.matmul
     chosen = getattr(matmul, "fp32_precision", None)
@@ -137,14 +165,3 @@ def _partials(count: int, shape: tuple[int, ...], device: torch.device) -> torch
 def _no_partials(device: torch.device) -> torch.Tensor:
     """Even an empty allocation costs a small layer some percent of its time."""
     return torch.empty(0, dtype=torch.float32, device=device)
-
-
-def _constants(tile: Tile, precision: str) -> dict[str, Any]:
-    return {
-        "PRECISION": precision,
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-        "DEPTH": tile.depth,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }

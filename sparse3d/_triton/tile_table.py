@@ -1,12 +1,8 @@
 """Tiles by (architecture or vendor, product, precision), then by the least channel width served.
 
-Each has the fields of `tiles.Tile`. `python -m benchmarks.gpu_tiles` measures a card and rewrites
-this file. Architectures that are not in MEASURED have tiles chosen by reasoning alone.
+Each has the fields of `tiles.Tile`. They are the defaults, which `sparse3d tune` replaces for one
+machine. Those of sm_90 were timed on an NVIDIA H200, and the others chosen by reasoning alone.
 """
-
-MEASURED: dict[str, str] = {
-    "sm_90": "NVIDIA H200",
-}
 
 TILES: dict[tuple[str, str, str], dict[int, tuple[int, ...]]] = {
     ("amd", "gather", "float32"): {

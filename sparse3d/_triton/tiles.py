@@ -1,12 +1,14 @@
 """Tile shapes, looked up by architecture, precision and channels. The voxel count plays no part."""
 
-import functools
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from .cards import Card
 from .tile_table import TILES
 
 WIDTHS = (16, 32, 64, 128, 256)
+# One value for all widths, since layers share a map's tiles only if they agree on the rows.
+HALF_ROWS = "gather/half/rows"
 
 
 class Tile(NamedTuple):
@@ -20,17 +22,34 @@ class Tile(NamedTuple):
     crowd: int  # A sum is split until there are up to this many programs for each processor.
 
 
-@functools.cache
-def choose_tile(card: Card, product: str, precision: str, ins: int, outs: int) -> Tile:
+def choose_tile(
+    card: Card,
+    product: str,
+    precision: str,
+    ins: int,
+    outs: int,
+    tuned: Mapping[str, Any] | None = None,
+) -> Tile:
     """The tile of "gather" or "weight" in "half", "tf32" or "float32", for one group's channels."""
-    width = _fitted(outs if product == "gather" else max(ins, outs), WIDTHS[-1])
+    width, tuned = _fitted(outs if product == "gather" else max(ins, outs), WIDTHS[-1]), tuned or {}
+    name = setting_name(product, precision, width)
+    tile = Tile(*tuned.get(name, listed_tile(card, product, precision, width)))
+    if (product, precision) == ("gather", "half"):
+        tile = tile._replace(rows=tuned.get(HALF_ROWS, tile.rows))
+    return clipped(tile, product, ins, outs)
+
+
+def setting_name(product: str, precision: str, width: int) -> str:
+    return f"{product}/{precision}/{width}"
+
+
+def listed_tile(card: Card, product: str, precision: str, width: int) -> Tile:
     by_vendor = TILES["nvidia" if card.is_nvidia else "amd", product, precision]
     by_width = TILES.get((card.architecture, product, precision), by_vendor)
-    tile = Tile(*by_width[max(each for each in by_width if each <= width)])
-    return _clipped(tile, product, ins, outs)
+    return Tile(*by_width[max(each for each in by_width if each <= width)])
 
 
-def _clipped(tile: Tile, product: str, ins: int, outs: int) -> Tile:
+def clipped(tile: Tile, product: str, ins: int, outs: int) -> Tile:
     """`tile`, cut down where it would mostly hold padding."""
     if product == "gather":
         depth = _fitted(ins, tile.depth, slack=1.15)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import sparse3d
+from sparse3d import __main__ as command
 from sparse3d._arrays.framework import TORCH
 from sparse3d._backends import backend_for, cpu
 from sparse3d._triton import (
@@ -19,12 +20,16 @@ from sparse3d._triton import (
     pieces,
     planning,
     products,
+    recipes,
     row_reduce,
     schedules,
+    tile_tuning,
 )
 from sparse3d._triton.cards import Card
 from sparse3d_shared._backends import choice, first_run
+from sparse3d_shared._backends.fused_product import Epilogue, FrozenWeight
 from sparse3d_shared._backends.row_reduce import reduce_rows_portable
+from sparse3d_shared._cli import tune
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourTable, search_sorted
@@ -32,7 +37,7 @@ from sparse3d_shared._geometry.row_maps import RowMap
 from sparse3d_shared._geometry.site_rules import Covering
 from sparse3d_shared._geometry.sites import SiteSet
 from support.frontends import DEVICE, Torch
-from support.oracle import check_layer, line, random_sites
+from support.oracle import assert_accurate, check_layer, line, random_sites
 from support.strategies import geometries, site_arrays
 
 fe = Torch(DEVICE)
@@ -77,19 +82,143 @@ def test_layers(channels, kernel, options):
     check_layer(fe, sites(60), channels, kernel, **options)
 
 
+@pytest.fixture
+def splitting(monkeypatch):
+    """Even small sums are split, for a card of 12 processors."""
+    tuning = tile_tuning.TileTuning(Card("sm_86", 12), "made up")
+    monkeypatch.setattr(products, "tuning_of", lambda device: tuning)
+    monkeypatch.setattr(recipes, "_STEPS_PER_SPLIT", 1)
+
+
 @pytest.mark.parametrize("groups", [1, 4])
-def test_sums_split_or_whole(monkeypatch, groups):
-    monkeypatch.setattr(products, "_STEPS_PER_SPLIT", 1)
+def test_sums_split_or_whole(monkeypatch, splitting, groups):
     monkeypatch.setattr(pieces, "_LEAST_RUNS", 1)
     monkeypatch.setattr(products, "cut_into", pieces.cut_into.__wrapped__)
-    monkeypatch.setattr(products, "card_of", lambda device: Card("sm_86", 12))
     monkeypatch.setattr(products, "launch", launches := Mock(wraps=products.launch))
     coords = sites(270, (8, 8, 5))
     assert schedules.pairs_of(table_of(coords, (1, 1, 3)), OPS.device).runs == (1, 3, 1)
     check_layer(fe, coords, (4, 4), (1, 1, 3), dtype="float16", groups=groups)
     # Both products were given room for three partial sums: of the taps, and of the centre's pairs.
     *gathers, gradient = (each.args for each in launches.call_args_list)
-    assert len(gradient[5]) == 3 and (groups == 4 or len(gathers[-1][6]) == 3)
+    assert len(gradient[5]) == 3 and (groups == 4 or len(gathers[-1][8]) == 3)
+
+
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "relu": torch.relu,
+    "leaky_relu": lambda x: torch.nn.functional.leaky_relu(x, 0.3),
+    "silu": torch.nn.functional.silu,
+}
+
+
+def check_fused(widths, outs, dtype, activation, groups=1, kernel=(1, 3, 1), rows=30):
+    """Against the formula in float64, with operands that are not contiguous, and a NaN."""
+    rng, table = np.random.default_rng(0), table_of(sites(rows, (4, 4, rows // 7)), kernel)
+
+    def random(*shape):
+        return fe.array(rng.standard_normal((*shape, 2)), dtype)[..., 0]
+
+    sources, residual = tuple(random(rows, width) for width in widths), random(rows, outs)
+    weight = random(groups, outs // groups, table.taps, sum(widths) // groups)
+    frozen = FrozenWeight(weight.contiguous() if len(widths) > 1 else weight, random(outs))
+    residual[0, 0] = torch.nan
+    kept, backend = residual.clone(), backend_for(residual)
+
+    def by_formula(cast):
+        feats = torch.nn.functional.pad(torch.cat(sources, 1), (0, 0, 0, 1)).to(cast)
+        read = feats[table.entries.flip(1)].unflatten(2, (groups, -1))
+        sums = torch.einsum("tkgi,goki->tgo", read, weight.to(cast)).flatten(1)
+        return fe.numpy(ACTIVATIONS[activation](sums + frozen.bias.to(cast) + residual.to(cast)))
+
+    out = backend.fused_multiply(sources, frozen, table, True, Epilogue(residual, activation, 0.3))
+    assert out.dtype == residual.dtype and out.isnan().nonzero().tolist() == [[0, 0]]
+    results = fe.numpy(out), by_formula(residual.dtype), by_formula(torch.float64)
+    assert_accurate("output", *map(np.nan_to_num, results), dtype)
+    torch.testing.assert_close(residual, kept, rtol=0, atol=0, equal_nan=True)
+    return frozen
+
+
+@pytest.mark.parametrize(
+    ("widths", "outs", "dtype", "activation", "options"),
+    [
+        ((19,), 7, "float16", "relu", {}),
+        ((32, 40), 72, "float16", "silu", {}),
+        ((16, 3), 5, "float32", "leaky_relu", {}),
+        ((5, 3, 2), 4, "float32", "identity", {}),
+        ((32, 32), 40, "float16", "relu", {"groups": 2}),
+        ((4, 5), 9, "float16", "leaky_relu", {"groups": 9}),
+        ((4, 5), 3, "float16", "silu", {"kernel": 1}),
+        ((4, 5), 3, "bfloat16", "relu", {}),
+        ((4, 5), 3, "float64", "silu", {}),
+    ],
+    ids=str,
+)
+def test_fused_products(widths, outs, dtype, activation, options):
+    check_fused(widths, outs, dtype, activation, **options)
+
+
+def test_a_split_sum_is_activated_once_it_is_whole(monkeypatch, splitting):
+    monkeypatch.setattr(products, "finish", finish := Mock(wraps=products.finish))
+    check_fused((32, 8), 24, "float16", "relu")
+    assert finish.call_args.args[0].shape == (6, 30, 24)
+
+
+def test_a_fused_layer_copies_neither_weights_nor_sources_again():
+    table, frozen = table_of(line(0, 1), (3, 1, 1)), FrozenWeight(ones(1, 2, 3, 48), None)
+    backend, sources = backend_for(frozen.weight), (ones(2, 32), 2 * ones(2, 16))
+    backend.fused_multiply(sources, frozen, table, False, Epilogue())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = backend.fused_multiply(sources, frozen, table, False, Epilogue())
+    assert not {"aten::cat", "aten::clone"} & {event.name for event in profile.events()}
+    assert out.tolist() == [[128, 128]] * 2
+
+
+def ones(*shape):
+    return fe.array(np.ones(shape), "float32")
+
+
+def test_a_fault_in_the_fused_kernel_leaves_the_plain_ones(monkeypatch):
+    verdicts = {key: None for key in first_run._faults if "fusion" not in str(key)}
+    monkeypatch.setattr(first_run, "_faults", verdicts)
+    monkeypatch.setattr(choice, "_warned", set())
+    monkeypatch.setattr(cpu, "load", Mock(side_effect=choice.BackendUnfit))  # As on a GPU.
+    monkeypatch.setattr(products, "fused_multiply", lambda *operands: operands[-1].residual)
+    with sparse3d.use_backend("auto"), pytest.warns(match="its fused product differs"):
+        check_fused((3, 2), 4, "float32", "relu")
+
+
+def test_tuned_tiles_reach_later_launches(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("SPARSE3D_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tile_tuning, "_RESOLUTIONS", dict.fromkeys(tile_tuning.WIDTHS, (2,)))
+    monkeypatch.setattr(tile_tuning, "_candidates", lambda card, tile, *_: [tile._replace(warps=1)])
+    monkeypatch.setattr(tune, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(tune, "BACKEND_NAMES", ["triton"])
+    monkeypatch.setattr(products, "launch", launches := Mock(wraps=products.launch))
+
+    def warps():
+        return launches.call_args.kwargs["num_warps"]
+
+    def clock(self, run):
+        with monkeypatch.context() as patch:
+            patch.setattr(launches, "side_effect", lambda *arguments, **constants: None)
+            run()
+        return warps()
+
+    def as_a_new_process():
+        tile_tuning.tuning_of.cache_clear()
+        tile_tuning._shared_by_like_cards.cache_clear()
+
+    monkeypatch.setattr(command._Device, "seconds", clock)
+    table, feats = table_of(line(0, 1), (3, 1, 1)), ones(2, 9).half()
+    try:
+        as_a_new_process()
+        assert command._main(["tune", "--only", "gather/half/16"]) == 0, capsys.readouterr().out
+        as_a_new_process()
+        for outs, is_tuned in ((9, True), (30, False)):
+            out = products.gather_multiply(feats, feats.new_ones(1, outs, 3, 9), None, table, False)
+            assert (warps() == 1, out.tolist()) == (is_tuned, [[18] * outs] * 2)
+    finally:
+        as_a_new_process()
 
 
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=40), st.integers(0, 3000))
@@ -171,7 +300,7 @@ def test_tf32_only_when_allowed_and_rounded_to_nearest(allow_tf32):
     x = x.replace(fe.array(np.float32([[1 + 3 * 2.0**-12], [-1 - 2.0**-12], [nan]])))
     weight = fe.array(np.ones((1, 1, 1, 3, 1)), "float32")
     np.testing.assert_array_equal(fe.list(fe.sparse_conv3d(x, weight)), fe.list(x))
-    if products.card_of(x.device).has_tf32:
+    if products.tuning_of(x.device).card.has_tf32:
         allow_tf32()
         np.testing.assert_array_equal(fe.list(fe.sparse_conv3d(x, weight)), [1 + 2**-10, -1, nan])
 
@@ -322,6 +451,7 @@ class BrokenKernel:
     [
         (products, "gather_multiply", lambda *a: a[0].new_zeros(75, 24), "differs", True),
         (planning, "keys", lambda box, coords: coords[:, 0], "output sites differ", True),
+        (planning, "_keys", BrokenKernel("no gcc"), "needs a C compiler", True),
         (matrix_kernels, "gather_multiply", BrokenKernel(), "out of registers", True),
         (matrix_kernels, "gather_multiply", BrokenKernel(), "out of registers", False),
     ],

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from sparse3d._triton import (
+    epilogue,
     matrix_kernels,
     narrow_kernels,
     pieces,
@@ -26,6 +27,9 @@ from sparse3d._triton import (
     schedules,
 )
 from sparse3d._triton.cards import Card
+from sparse3d._triton.tile_tuning import TileTuning
+from sparse3d._triton.tiles import HALF_ROWS
+from sparse3d_shared._backends.fused_product import Epilogue, FrozenWeight
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.neighbours import NeighbourTable
@@ -39,6 +43,7 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuob
 TARGETS = {
     "sm_80": (("cuda", 80, 32), 163 * 1024, "mma.sync"),
     "sm_90": (("cuda", 90, 32), 227 * 1024, "wgmma.mma_async"),
+    "sm_100": (("cuda", 100, 32), 227 * 1024, "tcgen05.mma"),
     "sm_120": (("cuda", 120, 32), 99 * 1024, "mma.sync"),
     "gfx942": (("hip", "gfx942", 64), 64 * 1024, "v_mfma"),
     "gfx1100": (("hip", "gfx1100", 32), 64 * 1024, "v_wmma"),
@@ -57,7 +62,8 @@ class AbsentCard:
             get_current_stream=lambda device: 0,
         )
         triton.runtime.driver.set_active(driver)
-        products.card_of = lambda device: self.card
+        self.tuning = TileTuning(self.card, architecture)
+        products.tuning_of = lambda device: self.tuning
 
         def compile_only(kernel, grid):
             return lambda *args, **kwargs: self.compiled.append(
@@ -80,6 +86,15 @@ class AbsentCard:
         feats, bias = weight.new_empty(rows, groups * ins), weight.new_empty(groups * outs)
         products.gather_multiply(feats, weight, bias, _table(rows), False)
         return self.compiled[-1]
+
+    def fused(self, dtype, ins, outs, groups=1, rows=3, activation="relu"):
+        """Of two sources, with about half the channels each."""
+        weight, half = torch.empty(groups, outs, 27, ins, dtype=dtype), groups * ins // 2
+        sources = weight.new_empty(rows, half), weight.new_empty(rows, groups * ins - half)
+        frozen = FrozenWeight(weight, weight.new_empty(groups * outs))
+        last_step = Epilogue(weight.new_empty(rows, groups * outs), activation, 0.1)
+        products.fused_multiply(sources, frozen, _table(rows), False, last_step)
+        return [each for each in self.compiled if each.name == "gather_multiply"][-1]
 
     def input_gradient(self, dtype, ins, outs, groups=1, rows=3):
         weight = torch.empty(groups, outs, 27, ins, dtype=dtype).swapaxes(1, 3)
@@ -107,13 +122,17 @@ class AbsentCard:
         for product in (self.forward, self.weight_gradient):
             product(torch.bfloat16, 1, 1, groups=64)
         self.weight_gradient(torch.float16, 256, 256, rows=1000)  # Enough for partial sums.
+        self.fused(torch.bfloat16, 1, 1, groups=64, activation="silu")
+        out = torch.empty(3, 16)
+        epilogue.finish(out[None], out, Epilogue(out, "leaky_relu", 0.1))
         self.reduce_rows()
 
 
 def defined_kernels():
+    modules = planning, schedules, pieces, matrix_kernels, narrow_kernels, epilogue, row_reduce
     return {
         each.fn
-        for module in (planning, schedules, pieces, matrix_kernels, narrow_kernels, row_reduce)
+        for module in modules
         for each in vars(module).values()
         if isinstance(each, JITFunction) and each.do_not_specialize
     }
@@ -123,13 +142,14 @@ def check_target(architecture):
     """Compile every kernel, and hold the matrix products to what makes them fast and launchable."""
     absent = AbsentCard(architecture)
     absent.plan()
+    matrix_products = absent.forward, absent.input_gradient, absent.weight_gradient, absent.fused
     # The widest half-precision tile has the most shared memory; the full sweep takes them all.
     cases = [(torch.float16, 256)]
     if FULL_SWEEP:
         cases += [(torch.float16, width) for width in (3, 16, 32, 64, 100, 128)]
         cases += [(torch.bfloat16, 256)]
     for dtype, width in cases:
-        for product in (absent.forward, absent.input_gradient, absent.weight_gradient):
+        for product in matrix_products:
             kernel, case = product(dtype, width, width), (product.__name__, dtype, width)
             # Hopper's own instruction needs 64 rows, which narrow weight gradients lack.
             is_small = architecture == "sm_90" and kernel.name == "weight_gradient" and width < 64
@@ -138,6 +158,11 @@ def check_target(architecture):
                 assert spilled_bytes(kernel) == 0, case
                 buffers = re.findall(r"local_alloc.*memdesc<\d+x\d+x\d+xb?f16", kernel.asm["ttgir"])
                 assert len(buffers) == 2, f"{case} does not prefetch both operands"
+
+    for width in (32, 256) if FULL_SWEEP else ():
+        with absent.tuning.trying(HALF_ROWS, 64):
+            kernel = absent.forward(torch.float16, width, width)
+        assert absent.matrix_instruction in assembly(kernel)
 
     for precision in ("highest", "high") if FULL_SWEEP else ("highest",):
         torch.set_float32_matmul_precision(precision)
@@ -158,7 +183,7 @@ def check_target(architecture):
     for rows in (1, 16, 4097, 20_000):
         absent.plan(rows)
         absent.reduce_rows(rows)
-        for product in (absent.forward, absent.input_gradient, absent.weight_gradient):
+        for product in matrix_products:
             product(torch.float16, 256, 256, rows=rows)
     assert {kernel.hash for kernel in absent.compiled} == before, "a voxel count recompiled"
 

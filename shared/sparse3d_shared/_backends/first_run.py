@@ -11,6 +11,7 @@ from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.row_maps import RowMap
 from .._geometry.sites import SiteSet
 from .choice import Backend, BackendFaulty, is_out_of_memory
+from .fused_product import Epilogue, FrozenWeight, apply_epilogue, joined
 from .row_reduce import reduce_rows_portable
 
 _faults: dict[object, str | None] = {}
@@ -41,12 +42,10 @@ def require_working(framework: Framework, backend: Backend, portable: Backend, l
 def product_fault(
     framework: Framework, backend: Backend, portable: Backend, like: Array
 ) -> str | None:
-    rng, ops = np.random.default_rng(0), framework.plan_ops(like)
-    geometry, cells = KernelGeometry.submanifold(3), rng.permutation(2 * 4**3)[:75]
-    coords = np.stack(np.unravel_index(cells, (2, 4, 4, 4)), 1).astype(np.int32)
-    sites = SiteSet(ops, ops.adopt(coords))
+    rng, geometry = np.random.default_rng(0), KernelGeometry.submanifold(3)
+    sites = _tiny_sites(framework, rng, like)
     table = sites.submanifold_map(geometry, portable.search).table
-    if not ops.equal(backend.search(sites.index, sites.index, geometry), table.entries):
+    if not sites.ops.equal(backend.search(sites.index, sites.index, geometry), table.entries):
         return "its neighbour table differs from portable's"
 
     shapes = (75, 20), (75, 24), (1, 24, 27, 20), (24,)
@@ -58,6 +57,25 @@ def product_fault(
     ):
         if differ(framework, *(getattr(each, product)(*operands) for each in (backend, portable))):
             return f"its {name} differs from portable's on a tiny case"
+    return None
+
+
+def fusion_fault(
+    framework: Framework, fused_multiply: Callable[..., Array], portable: Backend, like: Array
+) -> str | None:
+    rng = np.random.default_rng(0)
+    sites = _tiny_sites(framework, rng, like)
+    for taps in (1, 3):
+        geometry = KernelGeometry.submanifold((taps, 1, 1))
+        table = sites.submanifold_map(geometry, portable.search).table
+        shapes = (75, 32), (75, 8), (75, 24), (1, 24, taps, 40), (24,)
+        arrays = [small_integers(framework, rng, each, like) for each in shapes]
+        sources, epilogue, parameters = tuple(arrays[:2]), Epilogue(arrays[2], "relu"), arrays[3:]
+        frozen, feats = FrozenWeight(*parameters), joined(framework, sources)
+        product = portable.gather_multiply(feats, frozen.weight, frozen.bias, table, False)
+        actual = fused_multiply(sources, frozen, table, False, epilogue)
+        if differ(framework, actual, apply_epilogue(framework, product, epilogue)):
+            return "its fused product differs from portable's on a tiny case"
     return None
 
 
@@ -73,6 +91,12 @@ def reduction_fault(
         if differ(framework, reduce_rows(op, rows, feats), expected):
             return f"its {op} of rows differs from portable's on a tiny case"
     return None
+
+
+def _tiny_sites(framework: Framework, rng: np.random.Generator, like: Array) -> SiteSet:
+    ops, cells = framework.plan_ops(like), rng.permutation(2 * 4**3)[:75]
+    coords = np.stack(np.unravel_index(cells, (2, 4, 4, 4)), 1).astype(np.int32)
+    return SiteSet(ops, ops.adopt(coords))
 
 
 def small_integers(

@@ -105,10 +105,6 @@ class Tuning:
         finally:
             self.choose(name, before)
 
-    def compile_ahead(self, settings: Sequence[Setting]) -> Iterable[object]:
-        """A subclass may fill a compiler's cache here, with an item for each step of progress."""
-        return ()
-
     @property
     def path(self) -> Path:
         """Environments with other versions have files of their own, beside this one."""
@@ -152,6 +148,8 @@ class Tuning:
 
 
 class TunableBackend(Backend, Protocol):
+    """It may also have `compile_ahead(like, settings)`, which yields as it compiles candidates."""
+
     def tuning(self, like: Array) -> Tuning:
         """The same object for every array on one device."""
 

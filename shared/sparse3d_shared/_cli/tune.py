@@ -74,8 +74,10 @@ def _tune_backend(device: Device, name: str, only: Sequence[str], seen: list[Tun
     print(f"\n{device.label}, {name}: storing in {tuning.path}\n")
     tuning.values = tuning.defaults | _stored(tuning)
     tuning.cache.clear()
-    for _ in tqdm(tuning.compile_ahead(settings), "Compiling", leave=False, disable=None, delay=1):
-        pass
+    if hasattr(backend, "compile_ahead"):
+        steps = backend.compile_ahead(like, settings)
+        for _ in tqdm(steps, "Compiling", unit=" kernels", leave=False, disable=None):
+            pass
     print("| Setting | Default | Chosen | Gain |\n|---|---|---|---|", flush=True)
     seconds, verdicts = _SECONDS_PER_BACKEND / len(settings), []
     with tqdm(total=sum(len(each.choices) for each in settings), leave=False, disable=None) as bar:
