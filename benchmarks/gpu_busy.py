@@ -39,7 +39,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def generated_inputs() -> dict[str, np.ndarray]:
-    points, _ = generate_scene()
+    points, _ = generate_scene(side=60)
     cells = np.unique(((points - points.min(0)) // 0.25).astype(np.int32), axis=0)
     shells = {f"shell{resolution}": sphere_shell(resolution) for resolution in (64, 128, 256)}
     return shells | {"scene": np.pad(cells, ((0, 0), (1, 0)))}

@@ -34,10 +34,8 @@ def main(arguments: list[str] | None = None) -> None:
         with sparse3d.use_backend("portable"):
             layer(x)  # Builds the map.
         with _triton_on_the_cpu():
-            runs = {
-                "Triton's launch": _last_launch(lambda: layer(x)),
-                "The layer": lambda: layer(x),
-            }
+            launch = _last_launch(lambda: layer(x))
+            runs = {"Triton's launch": launch, "The layer": lambda: layer(x)}
             before, counts = launches.value, [python_calls(run) for run in runs.values()]
             if launches.value != before + len(runs):
                 raise SystemExit("Wrong result: each call should launch one kernel.")

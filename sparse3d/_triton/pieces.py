@@ -17,7 +17,8 @@ from .schedules import PAIR_RUN, Pairs
 
 # A piece must sum this many runs of pairs to repay writing and adding its partial sum.
 _LEAST_RUNS = 4
-_MOST_SHARES = 1.5  # A piece's size over an even share.
+# A piece's size over an even share: the most with one piece each, and the size with several.
+_MOST_SHARES, _SMALL_SHARES = 1.2, 1 / 3
 _CELLS = 256
 
 
@@ -29,14 +30,16 @@ class Cut(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def cut_into(runs_by_tap: tuple[int, ...], pieces: int) -> Cut:
-    """The finest cut with at most so many pieces, or more if one would hold up all the others."""
+    """The finest cut with at most so many pieces, or a much finer one if that is uneven."""
 
     def fits(size: int) -> bool:
         return sum([-(-runs // size) for runs in runs_by_tap]) <= pieces
 
     longest = max(*runs_by_tap, _LEAST_RUNS)
-    most = max(_LEAST_RUNS, math.ceil(_MOST_SHARES * sum(runs_by_tap) / max(pieces, 1)))
-    size = bisect.bisect_left(range(min(longest, most)), True, _LEAST_RUNS, key=fits)
+    share = sum(runs_by_tap) / max(pieces, 1)
+    size = bisect.bisect_left(range(longest), True, _LEAST_RUNS, key=fits)
+    if size > math.ceil(_MOST_SHARES * share) or not fits(size):
+        size = max(_LEAST_RUNS, min(size, math.ceil(_SMALL_SHARES * share)))
     partials = sum([-(-runs // size) for runs in runs_by_tap if runs > size])
     return Cut(size, ceil_div(longest, size), partials)
 

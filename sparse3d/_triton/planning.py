@@ -316,7 +316,8 @@ def _search(
     live = place < target_count
     # Not an `if`, out of which Triton 3.2 wrongly lifts the load on AMD.
     is_ordered = has_target_order != 0
-    rows = tl.where(is_ordered, tl.load(target_order + place, live & is_ordered, 0), place)
+    is_listed = place < tl.where(is_ordered, target_count, 0)
+    rows = tl.where(is_ordered, tl.load(target_order + place, is_listed, 0), place)
 
     sample, line = _column(coords, rows, 0, live), tap // kernel_z
     x = _column(coords, rows, 1, live) * stride_x + (line // kernel_y).to(tl.int64) * dilation_x

@@ -6,7 +6,11 @@ import torch
 
 import sparse3d
 from benchmarks.workloads import sphere_shell
+from sparse3d._arrays.framework import TORCH
+from sparse3d._backends import PORTABLE, backend_for
 from sparse3d._compile import operators
+from sparse3d_shared._backends.fused_product import Epilogue, FrozenWeight, apply_epilogue
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from support.frontends import DEVICE, Torch
 from support.oracle import assert_accurate, check_layer, line, random_sites
 from support.processes import run_python
@@ -68,6 +72,35 @@ def test_a_full_card_equals_portable(allow_tf32, resolution, channels, groups, d
     torch.testing.assert_close(
         run("triton", x.dtype), run("portable", torch.float32), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "tf32"])
+@pytest.mark.parametrize(
+    ("resolution", "widths", "outs"), [(128, (96, 32), 96), (8, (256, 128), 256), (64, (24,), 20)]
+)
+def test_fused_products_equal_portables(allow_tf32, resolution, widths, outs, dtype):
+    if dtype == "tf32":
+        allow_tf32()
+    dtype, rng = dtype.replace("tf32", "float32"), np.random.default_rng(1)
+    x = shell(resolution, sum(widths), dtype)
+    shapes = (1, outs, 27, sum(widths)), (outs,), (len(x.feats), outs)
+    weight, bias, residual = (fe.array(rng.integers(-1, 2, shape), dtype) for shape in shapes)
+    with sparse3d.use_backend("triton"):
+        ours, epilogue = backend_for(x.feats), Epilogue(residual, "leaky_relu", 0.25)
+    table = x._sites.submanifold_map(KernelGeometry.submanifold(3), ours.search).table
+    sources, frozen = x.feats.split(widths, 1), FrozenWeight(weight, bias)
+    product = PORTABLE.gather_multiply(x.feats.float(), weight, bias, table, False)
+    expected = apply_epilogue(TORCH, product, epilogue).to(x.dtype)
+    assert ours.fused_multiply(sources, frozen, table, False, epilogue).equal(expected)
+
+
+def test_tuning_one_tile(tmp_path):
+    script = """
+        from sparse3d.__main__ import _main
+        sys.exit(_main(["tune", "--only", "gather/half/256"]))
+    """
+    assert "| gather/half/256 |" in run_python(script, SPARSE3D_CACHE_DIR=tmp_path)
+    assert len(list(tmp_path.glob("triton-*.json"))) >= 1
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import sparse3d
+from benchmarks import gpu_busy
+from benchmarks.workloads import sphere_shell
 from sparse3d import __main__ as command
 from sparse3d._arrays.framework import TORCH
 from sparse3d._backends import backend_for, cpu
@@ -149,12 +151,18 @@ def check_fused(widths, outs, dtype, activation, groups=1, kernel=(1, 3, 1), row
         ((4, 5), 9, "float16", "leaky_relu", {"groups": 9}),
         ((4, 5), 3, "float16", "silu", {"kernel": 1}),
         ((4, 5), 3, "bfloat16", "relu", {}),
-        ((4, 5), 3, "float64", "silu", {}),
     ],
     ids=str,
 )
 def test_fused_products(widths, outs, dtype, activation, options):
     check_fused(widths, outs, dtype, activation, **options)
+
+
+def test_a_fused_product_in_float64_stays_in_float64():
+    table, tiny = table_of(line(0, 1), (3, 1, 1)), ones(2, 1).double() * 2.0**-40
+    frozen, last_step = FrozenWeight(ones(1, 1, 3, 1).double(), None), Epilogue(tiny, "relu")
+    out = backend_for(tiny).fused_multiply((1 + tiny,), frozen, table, False, last_step)
+    assert out.tolist() == [[2 + 3 * 2.0**-40]] * 2
 
 
 def test_a_split_sum_is_activated_once_it_is_whole(monkeypatch, splitting):
@@ -227,10 +235,18 @@ def test_pairs_are_cut_as_finely_as_the_pieces_allow(runs, allowed):
         return [-(-each // size) for each in runs]
 
     size, turns, partials = pieces.cut_into(tuple(runs), allowed)
-    most = max(pieces._LEAST_RUNS, np.ceil(1.5 * sum(runs) / max(allowed, 1)))
-    assert size <= most and (sum(counts(size)) <= allowed or turns == 1 or size == most)
-    assert size == pieces._LEAST_RUNS or sum(counts(size - 1)) > allowed
+    least, share = pieces._LEAST_RUNS, sum(runs) / max(allowed, 1)
+    is_even = sum(counts(size)) <= allowed and size <= np.ceil(1.2 * share)
+    assert size == least or is_even or size <= np.ceil(share / 3)
+    assert size == least or sum(counts(size - 1)) > allowed
     assert (turns, partials) == (max(1, *counts(size)), sum(n for n in counts(size) if n > 1))
+
+
+@pytest.mark.parametrize("width", [64, 256, 512])
+def test_a_weight_gradient_keeps_a_modelled_card_busy(width):
+    pairs = gpu_busy.pairs_by_tap(sphere_shell(64))
+    tuning = tile_tuning.TileTuning(Card("sm_90", 132), "made up")
+    assert 0.8 <= gpu_busy.busy_share(tuning, pairs, width) <= 1
 
 
 def test_partial_sums_of_taps_past_the_first_32(monkeypatch):
