@@ -103,9 +103,9 @@ def gather_multiply(
             gathered = starts + (first + depth)[None, :]
         else:
             is_later = first >= SEAM
-            width, channel = tl.where(is_later, IN - SEAM, SEAM), first - is_later * SEAM
-            cells = sources.to(tl.int64)[:, None] * width + (channel + depth)[None, :]
-            gathered = tl.where(is_later, later_feats, feats) + cells
+            width = tl.where(is_later, IN - SEAM, SEAM)
+            origin = tl.where(is_later, later_feats + (first - SEAM), feats + first)
+            gathered = origin + (sources.to(tl.int64)[:, None] * width + depth[None, :])
         left = tl.load(gathered, (sources >= 0)[:, None] & has_depth[None, :], 0.0)
         shift = (first * pitch + tap) * OUT if SWAPPED else tap.to(tl.int64) * IN + first
         right = tl.load(weight + shift, has_depth[:, None] & has_column[None, :], 0.0)

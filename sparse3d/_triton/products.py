@@ -68,6 +68,7 @@ def _gather(
     residual, activation, slope = epilogue
     residual = None if residual is None else residual.contiguous()
     programs, sizes = -(-count // recipe.rows) * recipe.blocks, (count, table.taps, int(mirrored))
+    arguments: tuple[object, ...]
     if recipe.layout == "narrow":
         kernel, splits = narrow_kernels.gather_multiply, 1
         arguments = feats, weight, bias, residual, out, entries_of(table, device), *sizes
