@@ -10,8 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 import sparse3d
 from sparse3d._arrays.bridge import from_numpy, to_numpy
+from support.frontends import HAS_FLOAT64
 from support.oracle import line, random_sites
 from support.processes import ROOT
+
+needs_float64 = pytest.mark.skipif(not HAS_FLOAT64, reason="Apple GPUs have no float64")
 
 
 @pytest.fixture
@@ -36,6 +39,7 @@ def values(x):
     ("kernel", "stride"),
     [pytest.param((3, 1, 3), 1, marks=pytest.mark.slow), ((2, 2, 1), 1), ((3, 2, 1), 2)],
 )
+@needs_float64
 def test_first_and_second_derivatives(backend, device, kernel, stride):
     torch.manual_seed(0)
     coords = torch.from_numpy(random_sites(np.random.default_rng(0), 12, (3, 2, 3))).to(device)
@@ -58,8 +62,9 @@ def test_autocast(backend, x, layer, dtype, training):
     with torch.autocast(x.device.type, dtype):
         y = layer.train(training)(x)
         y.feats.sum().backward()
-        assert layer.double()(x.double()).dtype == torch.float64
-        layer.float()
+        if HAS_FLOAT64:
+            assert layer.double()(x.double()).dtype == torch.float64
+            layer.float()
     assert (y.dtype, values(y), x.feats.grad.flatten().tolist()) == (dtype, [3, 7, 6], [2, 3, 2])
     assert layer.weight.grad.dtype == torch.float32
     assert layer.weight.grad[0, :, 1, 1, 0].tolist() == [3, 7, 6]
@@ -114,6 +119,7 @@ def test_a_layer_left_behind_names_both_devices(x, layer):
         sparse3d.SparseTensor(x.feats.to("meta"), x.coords)
 
 
+@needs_float64
 def test_moving_with_a_warm_cache(backend, x, layer):
     layer(x)
     moved = x.to(x.device, torch.float64, non_blocking=True, copy=True)

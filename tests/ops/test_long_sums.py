@@ -50,6 +50,7 @@ def test_a_blocks_norms_under_autocast_count_every_row():
 
 
 def test_the_mean_of_equal_map_coordinates_is_that_coordinate(fe):
+    fe.require_float64()
     feats = np.full((1000, 2), 6277550.5, np.float32)
     assert fe.list(fe.voxelize(CENTRES[:1000], fe.array(feats), 1.0)[0]) == [6277550.5] * 2
 

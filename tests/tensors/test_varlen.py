@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from support.frontends import HAS_FLOAT64
+
 VALUES = np.arange(1.0, 31).reshape(5, 2, 3) / 8
 LENGTHS = [2, 0, 3, 0]
 SAMPLE = [0, 0, 2, 2, 2]
@@ -48,8 +50,9 @@ def test_layout_must_cover_the_rows(fe, layout):
 
 
 def test_casts_and_copies(fe, x):
-    casts = {"float16": x.half(), "bfloat16": x.bfloat16(), "float64": x.double()}
-    casts |= {"float32": x.half().float()}
+    casts = {"float16": x.half(), "bfloat16": x.bfloat16(), "float32": x.half().float()}
+    if HAS_FLOAT64:
+        casts["float64"] = x.double()
     assert {name: fe.dtype_name(y) for name, y in casts.items()} == {name: name for name in casts}
     assert x.to(fe.xp.float16).dtype == x.type(fe.xp.float16).dtype == fe.xp.float16
     for y in (x.clone(), x.detach(), pickle.loads(pickle.dumps(x))):
