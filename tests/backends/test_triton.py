@@ -60,9 +60,12 @@ def test_kernels_in_the_interpreter(part):
 
 @pytest.mark.slow
 @needs_triton
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120", "gfx942", "gfx1100"])
+@pytest.mark.parametrize(
+    "architecture", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942", "gfx1100"]
+)
 def test_kernels_compile(architecture):
-    if architecture == "sm_120" and not RELEASE and metadata.version("triton").startswith("3.2."):
+    is_blackwell = architecture in ("sm_100", "sm_120")
+    if is_blackwell and not RELEASE and metadata.version("triton").startswith("3.2."):
         pytest.skip("Triton 3.2 is older than this card")
     script = f"from support.compiling import check_target; check_target({architecture!r})"
     assert run_with_triton(f"{script}; print('compiled')", TRITON_INTERPRET=0) == "compiled"
@@ -73,6 +76,13 @@ def test_kernels_compile(architecture):
 def test_the_real_launcher_accepts_every_kernel():
     script = "from support.launching import check_launches; check_launches(); print('launched')"
     assert run_with_triton(script, TRITON_INTERPRET=0) == "launched"
+
+
+@pytest.mark.slow
+@needs_triton
+def test_the_benchmark_of_host_time_runs():
+    script = "from benchmarks import gpu_host; gpu_host.main(['--rounds', '1', '--calls', '1'])"
+    assert "| The layer |" in run_with_triton(script, TRITON_INTERPRET=0)
 
 
 @pytest.mark.slow
