@@ -133,11 +133,6 @@ def register_one_leaf(
     register_pytree_flatten_spec(cls, graph_inputs)
 
 
-def is_intercepting() -> bool:
-    """Whether a dispatch mode, such as a tracer or a counter of operations, is active."""
-    return _dispatch_modes() > 0
-
-
 def stall_cuda_stream(cycles: int) -> None:
     """Keep the current stream busy for so many of the card's clock cycles. The host goes on."""
     torch.cuda._sleep(cycles)
@@ -157,6 +152,27 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
     )
+
+
+# Inside it, a subclass's `__torch_function__` is passed over.
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def hollow_tensor(cls: Any, shape: Any, dtype: Any, device: Any) -> Any:
+    """An instance of a tensor subclass with a description but no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def exchange_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Swap what two Python objects stand for, unless C++ code holds the first too.
+
+    `torch.utils.swap_tensors` would refuse any object with a weak reference.
+    """
+    with without_subclass_overrides():
+        if first._use_count() > 1:  # type: ignore[attr-defined]
+            return False
+        torch._C._swap_tensor_impl(first, second)
+    return True
 
 
 def edit_count(tensor: torch.Tensor) -> int:

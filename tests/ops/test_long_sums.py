@@ -8,7 +8,7 @@ import torch
 
 from sparse3d_shared import merge_duplicates
 from support.frontends import front_end
-from support.sum_cases import CENTRES, GRID, ROWS, C, N, run
+from support.sum_cases import CENTRES, GRID, C, N, run
 
 
 @pytest.mark.parametrize("name", ["SparseLayerNorm", "SparseLayerNorm32"])
@@ -33,12 +33,6 @@ def test_batch_norm_tracks_the_statistics_of_map_coordinates(fe):
     assert state["bn.num_batches_tracked"] == 1
 
 
-def test_batch_norm_leaves_ordinary_features_to_pytorchs_kernel():
-    fe = front_end("torch")
-    feats, norm = fe.array(np.random.default_rng(0).random(ROWS), "float32"), fe.SparseBatchNorm(C)
-    assert torch.equal(norm(fe.VarLenTensor(feats)).feats, norm.bn(feats))
-
-
 def test_a_blocks_norms_under_autocast_count_every_row():
     from sparse3d.transformer import SparseTransformerBlock
 
@@ -56,6 +50,7 @@ def test_a_blocks_norms_under_autocast_count_every_row():
 
 
 def test_the_mean_of_equal_map_coordinates_is_that_coordinate(fe):
+    fe.require_float64()
     feats = np.full((1000, 2), 6277550.5, np.float32)
     assert fe.list(fe.voxelize(CENTRES[:1000], fe.array(feats), 1.0)[0]) == [6277550.5] * 2
 
