@@ -13,6 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparse3d_shared._backends.fused_product import FrozenWeight
+from sparse3d_shared._fusion import folding
 from support.adapting import assert_same_state
 from support.frontends import EPSILON
 from support.fusing import WIDTH, assert_agree, cloud, network, randomised, work_of
@@ -325,3 +327,24 @@ def test_threads_share_one_copy(fe):
     for seed, actual in enumerate(results):
         expected = run(model, seed)
         assert np.abs(actual - expected).max() <= 1e-5 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_are_frozen_once(fe, dtype, monkeypatch):
+    made = []
+    monkeypatch.setattr(folding, "FrozenWeight", lambda *a: made.append(a) or FrozenWeight(*a))
+    fused = fe.fuse(cast(fe, unet(fe), dtype), cloud(fe, dtype=dtype))
+    made.clear()
+    for rows in (30, 1, 50):
+        fused(cloud(fe, rows, rows, dtype=dtype))
+    assert len(made) == 11
+
+
+def test_statistics_that_keep_changing(fe):
+    model, x = unit(fe, residual), cloud(fe)
+    fused = fe.fuse(model, x)
+    for _ in range(10):
+        for each in (fused, model):
+            each.norm.bn.running_mean += 0.1
+        assert_agree(fe, fused(x), model(x))
+    assert work_of(fe, fused, x)["stock norm"] == 1

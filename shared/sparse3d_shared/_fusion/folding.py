@@ -9,8 +9,8 @@ from .._backends.fused_product import FrozenWeight
 from .._core.framework import Array, Framework
 from .._core.plan_ops import HOST
 
-# Norms that one shared convolution may be followed by before any is folded twice.
-_KEPT_FOLDS = 8
+# For one state of the weights. A norm that changes with every call is cheaper left unfolded.
+_MOST_FOLDS = 8
 # A mean of more deviations magnifies rounding until two correct results differ by 1e-5.
 _LARGEST_MEAN = 32
 
@@ -65,10 +65,10 @@ class Weights:
             return None
         key = stamp, norm.eps
         if (entry := self._folds.get(key)) is None:
+            if len(self._folds) >= _MOST_FOLDS:
+                return None
             self._check_unedited()
-            entry = self._fold(norm), self._aliases(*arrays)
-            # A new dict, since other threads may be reading this one.
-            self._folds = dict([*self._folds.items(), (key, entry)][-_KEPT_FOLDS:])
+            entry = self._folds[key] = self._fold(norm), self._aliases(*arrays)
         return entry[0]
 
     def _fold(self, norm: Norm) -> FrozenWeight | None:
