@@ -16,13 +16,19 @@ from torch import Tensor
 from sparse3d_shared._fusion.model import current_call
 from sparse3d_shared._fusion.values import Borrowed, Value
 
-from .._private import exchange_contents, hollow_tensor, without_subclass_overrides
+from .._private import (
+    as_subclass,
+    call_untraced,
+    exchange_contents,
+    hollow_tensor,
+    without_subclass_overrides,
+)
 
 # By function, what takes its arguments and gives its result, or None to run it as it is.
 RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {}
 
 _ATTRIBUTES = "is_cpu", "is_cuda", "is_mps", "is_meta", "itemsize", "layout", "requires_grad"
-_METHODS = "size", "numel", "element_size", "is_floating_point", "new_empty", "new_zeros"
+_METHODS = "size", "numel", "element_size", "is_floating_point"
 _DESCRIPTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in _ATTRIBUTES]
     + [getattr(Tensor, name) for name in _METHODS]
@@ -30,7 +36,7 @@ _DESCRIPTIONS = frozenset(
 
 
 class StandIn(Tensor):
-    """Features that are computed, and that only fused operations have read."""
+    """Features that only fused operations have read. Until they are computed, it has no memory."""
 
     _value: Value
 
@@ -50,25 +56,23 @@ class StandIn(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
         if func in _DESCRIPTIONS:
             with without_subclass_overrides():
-                return func(*args, **kwargs)
-        rule = RULES.get(func)
-        if rule is not None and (result := rule(*args, **kwargs)) is not None:
-            return result
-        return _call_released(func, args, kwargs)
+                return func(*args, **(kwargs or {}))
+        return call_untraced(_call_fused, func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached by what passes over `__torch_function__`, such as TorchScript."""
+        return call_untraced(_call_released, func, args, kwargs or {})
 
     def become(self, value: Value) -> None:
         """Take another value, as an operation in place does."""
         self._value = value
-        if value.array is None:
-            return
-        if type(self) is StandIn:
-            with without_subclass_overrides():
-                self.data = value.array
-        elif exchange_contents(self, value.array.detach()):
-            self.__class__ = StandIn
+        if value.array is not None:
+            exchange_contents(self, as_subclass(StandIn, value.array))
 
     def _release(self) -> Tensor:
         """The ordinary tensor of these features: this object, unless C++ code holds it."""
@@ -78,34 +82,21 @@ class StandIn(Tensor):
             if (still_needed := value()) is not None:
                 still_needed.array = array.clone()
         array = self._value.array
-        if type(self) is _Waiting and not exchange_contents(self, array.detach()):
+        if not exchange_contents(self, array.detach()):
             return array
         del self._value
         self.__class__ = Tensor  # type: ignore[assignment]
         return self
 
 
-class _Waiting(StandIn):
-    """Features that are not computed yet, so it has no memory."""
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """Reached by what passes over `__torch_function__`, such as `torch.tensor`."""
-        return _call_released(func, args, kwargs or {})
-
-
 def stand_in(value: Value) -> Tensor:
     """A tensor for this value. Outside a fused model's call, it is an ordinary one."""
-    tensor: Any
     if (call := current_call.get()) is None:
         return value.read()
     if value.array is None:
-        tensor = hollow_tensor(_Waiting, value.shape, value.dtype, value.device)
+        tensor = hollow_tensor(StandIn, value.shape, value.dtype, value.device)
     else:
-        tensor, value.array = value.array, value.array.detach()
-        tensor.__class__ = StandIn
+        tensor = as_subclass(StandIn, value.array)
     tensor._value = value
     call.track(tensor)
     return tensor
@@ -122,6 +113,12 @@ def value_of(tensor: Any) -> Value | None:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _call_fused(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    rule = RULES.get(func)
+    result = None if rule is None else rule(*args, **kwargs)
+    return _call_released(func, args, kwargs) if result is None else result
 
 
 def _call_released(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

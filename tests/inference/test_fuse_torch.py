@@ -1,6 +1,7 @@
 """What PyTorch lets a model do to features by hand, and the adapters' models."""
 
 import copy
+import functools
 import importlib
 import pickle
 
@@ -108,6 +109,28 @@ SURPRISES = {
 def test_whatever_else_the_model_does(name):
     model, x = by_hand(SURPRISES[name]), cloud(fe, 1)
     for example in (usual, SURPRISES[name]):
+        assert_agree(fe, sparse3d.fuse(model, cloud(fe), example)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "translate",
+    [
+        torch.jit.script,
+        pytest.param(functools.partial(torch.compile, backend="eager"), marks=pytest.mark.slow),
+    ],
+)
+def test_translated_code_that_edits_an_operand(translate):
+    @translate
+    def edit_and_read(y, x):
+        x.mul_(2)
+        return y * 3
+
+    def function(bn, y, x):
+        return edit_and_read(bn(y), x), x
+
+    model, x = by_hand(function), cloud(fe, 1)
+    for example in (usual, function):
         assert_agree(fe, sparse3d.fuse(model, cloud(fe), example)(x), model(x))
 
 

@@ -222,7 +222,7 @@ class SparseConvolution(Windowed, Fusable):
         geometry: KernelGeometry,
         kind: Kind,
     ) -> SparseTensor:
-        onto = SparseTensor._from_sites(x.feats.new_empty(len(targets), 0), targets)
+        onto = SparseTensor._from_sites(torch.empty(len(targets), 0, device=x.device), targets)
         conv = describe(TORCH, kind, geometry.stride, geometry.dilation, geometry.padding)
         weight = weight if kind == "forward" else weight.swapaxes(0, 4)
         return self._product(x, weight, conv, onto=onto)
