@@ -98,9 +98,10 @@ class SparseBatchNorm(Layer, Rectifying):
                 doubled, None, None, bn.weight, bn.bias, training=True, eps=bn.eps
             )
             return normalised[: len(feats)]
-        # Copies, since the backward pass reads them and a later batch updates them in place.
-        statistics = mean.clone(), variance.clone()
-        return nn.functional.batch_norm(feats, *statistics, bn.weight, bn.bias, eps=bn.eps)
+        if torch.is_grad_enabled() and any(p.requires_grad for p in (feats, *bn.parameters())):
+            # The backward pass reads them, and a later batch updates them in place.
+            mean, variance = mean.clone(), variance.clone()
+        return nn.functional.batch_norm(feats, mean, variance, bn.weight, bn.bias, eps=bn.eps)
 
 
 class _OwnArithmetic(TorchFunctionMode):

@@ -158,6 +158,11 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 
+def as_subclass(cls: Any, tensor: torch.Tensor) -> Any:
+    """The same memory. Unlike `Tensor.as_subclass`, it serves one with `__torch_dispatch__`."""
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
 def hollow_tensor(cls: Any, shape: Any, dtype: Any, device: Any) -> Any:
     """An instance of a tensor subclass with a description but no memory."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
