@@ -153,7 +153,9 @@ def add_sample_reduction(p):
     x, op = p.tensor(), p.choice(["sum", "mean"])
     samples = x.sites.coords[:, 0].copy()
     pooled = formulas.reduction(op, samples, np.arange(len(samples)), x.sites.batch_size)
-    factor = 2.0**-8 if op == "sum" else 1
+    # As large as the features, or their rounding would hide an error in it.
+    terms = int(np.bincount(samples).max(initial=1)) * x.channels
+    factor = 2.0 ** -terms.bit_length() if op == "sum" else 1
     require(op == "mean" or x.dtype != "float16")  # Which a long sum would overflow.
 
     def call(fe, x):
