@@ -113,6 +113,13 @@ def test_the_fastest_candidate_must_also_be_right(machine, quirk, status, words)
     assert (actual, fresh().values["block"]) == (status, 2) and words in report
 
 
+def test_a_very_slow_candidate_is_timed_once(machine):
+    runs = []
+    machine.seconds, machine.quirks = {3: 5.0}, {3: lambda right: runs.append(1) or right}
+    assert machine.tune("--only", "block")[0] == 0
+    assert len(runs) == 4  # Both directions, checked and then timed.
+
+
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt(), 130), (MemoryError(), 0)])
 def test_an_unfinished_setting_loses_nothing(machine, error, status):
     fresh().path.write_text(fresh().text({"tile": "wide"}))

@@ -28,6 +28,7 @@ from .trials import Trial
 
 _LEAST_GAIN = 1.03  # Anything smaller is noise, and the default stays.
 _HOPELESS = 1.5  # After two rounds, a candidate this far behind is timed no more.
+_FAR_BEHIND = 4  # And this far behind the default on one workload, it sees no other.
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 12
 _SECONDS_PER_BACKEND = 20  # No round past the least starts after this much timing.
 
@@ -101,6 +102,7 @@ class _Contest:
         self.times: dict[Any, float] = {}
         self.faults: list[str] = []
         self._notes: list[str] = []
+        self._pace: dict[Trial, float] = {}  # Set by the default, which runs first.
 
     def hold(
         self, device: Device, backend: Backend, seconds: float, advance: Callable[[], Any]
@@ -109,7 +111,7 @@ class _Contest:
             trials = [Trial(device, backend, workload) for workload in self._setting.workloads]
             right = []
             for value in self._setting.choices:
-                right += [value] if self._is_right(value, trials) else []
+                right += [value] if self._qualifies(value, trials) else []
                 advance()
             self.times = self._race(right, trials, seconds) if right else {}
         except Exception as error:
@@ -117,12 +119,17 @@ class _Contest:
                 raise
             self._notes.append("the workload ran out of memory")
 
-    def _is_right(self, value: Any, trials: list[Trial]) -> bool:
+    def _qualifies(self, value: Any, trials: list[Trial]) -> bool:
         try:
             with self._tuning.trying(self._setting.name, value):
-                if all(trial.is_right() for trial in trials):
-                    return True
-            self.faults.append(f"WRONG with {value}")
+                for trial in trials:
+                    if not trial.is_right():
+                        self.faults.append(f"WRONG with {value}")
+                        return False
+                    seconds = trial.seconds()
+                    if seconds > _FAR_BEHIND * self._pace.setdefault(trial, seconds):
+                        return False
+            return True
         except Exception as error:  # Whatever fails belongs in the report.
             if is_out_of_memory(error):
                 raise
