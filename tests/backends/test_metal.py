@@ -26,6 +26,7 @@ from support.accuracy_cases import (
     check_non_finite_values_reach_only_their_neighbours,
 )
 from support.frontends import EPSILON, ON_METAL, front_end
+from support.fusing import assert_agree, cloud, randomised
 from support.metal_emulation import COMPILER, Emulator, emulate_mlx, emulate_torch
 from support.oracle import check_layer, line, random_sites, rounded
 from support.row_oracle import check_reduction
@@ -252,6 +253,16 @@ def test_a_fused_call_joins_packs_and_uploads_nothing(fe, metal, monkeypatch):
     monkeypatch.delattr(backend.MetalBackend, "_packed")
     monkeypatch.setattr(part_of(fe, "_arrays.framework").TORCH, "from_plan", None)
     assert again().shape == (70, 5)
+
+
+def test_a_fused_network_runs_its_last_steps_in_the_kernels(fe, metal, monkeypatch):
+    model, x = randomised(fe, fe.SparseUNet(3, 2, (4, 8))), cloud(fe)
+    fused, fusions, sizes = fe.fuse(model, x), [], kernels.Fusion.sizes
+    expected = model(x)
+    monkeypatch.setattr(kernels.Fusion, "sizes", lambda self: fusions.append(self) or sizes(self))
+    assert_agree(fe, fused(x), expected)
+    assert any(each.has_residual and each.activation == "relu" for each in fusions)
+    assert any(each.more_channels for each in fusions)
 
 
 def reducing(fe, op, matrix):
