@@ -4,10 +4,12 @@ Both forward and reverse rules are given: MLX would take a missing one through h
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import cast
 
 import mlx.core as mx
+import numpy as np
 
 from sparse3d_shared._backends.choice import Backend
 from sparse3d_shared._backends.derivatives import (
@@ -16,12 +18,20 @@ from sparse3d_shared._backends.derivatives import (
     pull_back_weight_gradient,
 )
 from sparse3d_shared._backends.map_product import multiply_over
+from sparse3d_shared._backends.optional import optional_cpu
+from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
 from .._arrays.framework import MLX, on_cpu
+from .._backends import cpu
 from .._backends.portable import outer_sums
+from .as_needed import Operand, depending_on
 
 _Product = Callable[[mx.array, mx.array], mx.array]
+
+# Estimates, in multiplications: what repays a rule for each operand, and a linear layer's launch.
+_WORTH_SPARING = 1 << 26
+_WORTH_A_KERNEL = 1 << 21
 
 
 def gather_multiply(
@@ -32,9 +42,41 @@ def gather_multiply(
     backend: Backend,
 ) -> mx.array:
     """Convolve (N, C_in) features over a map with a (G, C_out / G, K, C_in / G) weight."""
+    is_eager = backend.name == "cpu" and len(feats) * weight.size >= _WORTH_SPARING
+    return (_sparing_product if is_eager else _product)(feats, weight, bias, neighbours, backend)
 
+
+def _sparing_product(
+    feats: mx.array,
+    weight: mx.array,
+    bias: mx.array | None,
+    neighbours: NeighbourMap,
+    backend: Backend,
+) -> mx.array:
+    """It runs no kernel for the gradient of a network's input, or of a frozen weight."""
+    feats, weight = mx.array(feats), mx.array(weight)  # No later assignment reaches these aliases.
+    out = multiply_over(MLX, backend, feats, weight, bias, neighbours)
+    shape = out.shape
+    unbiased = functools.partial(_product, bias=None, neighbours=neighbours, backend=backend)
+    grads = functools.partial(_pull_back, feats, weight, neighbours, backend)
+    operands = [
+        Operand(feats, lambda grad: grads(grad, (True, False))[0], lambda t: unbiased(t, weight)),
+        Operand(weight, lambda grad: grads(grad, (False, True))[1], lambda t: unbiased(feats, t)),
+    ]
+    if bias is not None:
+        operands.append(Operand(bias, _column_sums, lambda t: mx.broadcast_to(t, shape)))
+    return depending_on(out, operands)
+
+
+def _product(
+    feats: mx.array,
+    weight: mx.array,
+    bias: mx.array | None,
+    neighbours: NeighbourMap,
+    backend: Backend,
+) -> mx.array:
     def unbiased(feats: mx.array, weight: mx.array) -> mx.array:
-        return gather_multiply(feats, weight, None, neighbours, backend)
+        return _product(feats, weight, None, neighbours, backend)
 
     @mx.custom_function
     def product(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
@@ -43,10 +85,7 @@ def gather_multiply(
     @product.vjp
     def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
         feats, weight, *bias = primals
-        table = neighbours.table
-        weight_gradient = functools.partial(_weight_gradient, table, backend, weight.shape[0])
-        products = _multiply_over(table, backend), weight_gradient
-        grads = pull_back_product(*products, feats, weight, neighbours.backwards, grad)
+        grads = _pull_back(feats, weight, neighbours, backend, grad, (True, True))
         return [*grads, *(_column_sums(grad) for _ in bias)]
 
     @product.jvp
@@ -57,7 +96,7 @@ def gather_multiply(
     @product.vmap
     def over_batch(primals: Sequence[mx.array], axes: Sequence[int | None]) -> tuple[mx.array, int]:
         def one(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
-            return gather_multiply(feats, weight, bias, neighbours, backend)
+            return _product(feats, weight, bias, neighbours, backend)
 
         return _each_in_turn(one, primals, axes)
 
@@ -72,6 +111,13 @@ def linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array
 
     if feats.size == 0 or weight.size == 0 or not MLX.is_floating(feats):
         return plain(feats, weight, bias)
+    if (backend := _backend_for_linear(feats, weight, bias)) is not None:
+        rows, (outputs, inputs) = feats.reshape(-1, feats.shape[-1]), weight.shape
+        itself = np.arange(len(rows), dtype=np.int32)[:, None]
+        table = NeighbourTable(HOST, itself, len(rows), symmetric=True)
+        grouped = weight.reshape(1, outputs, 1, inputs)
+        out = gather_multiply(rows, grouped, bias, NeighbourMap(table), backend)
+        return out.reshape(*feats.shape[:-1], outputs)
     product = mx.custom_function(plain)
 
     @product.vjp
@@ -88,8 +134,34 @@ def linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array
     return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
 
 
+def _backend_for_linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> Backend | None:
+    """Without Apple's Accelerate, MLX multiplies matrices far slower than a convolution's tiles."""
+    is_suited = (
+        sys.platform != "darwin"
+        and weight.ndim == 2
+        and feats.size * len(weight) >= _WORTH_A_KERNEL
+        and (weight.dtype, weight.shape[1:]) == (feats.dtype, feats.shape[-1:])
+        and (bias is None or (bias.dtype, bias.shape) == (feats.dtype, weight.shape[:1]))
+    )
+    return optional_cpu(lambda: cpu.load(feats, weight, bias)) if is_suited else None
+
+
+def _pull_back(
+    feats: mx.array,
+    weight: mx.array,
+    neighbours: NeighbourMap,
+    backend: Backend,
+    grad: mx.array,
+    needed: Sequence[bool],
+) -> list[mx.array]:
+    table = neighbours.table
+    weight_gradient = functools.partial(_weight_gradient, table, backend, weight.shape[0])
+    products = _multiply_over(table, backend), weight_gradient
+    return pull_back_product(*products, feats, weight, neighbours.backwards, grad, needed)
+
+
 def _multiply_over(table: NeighbourTable, backend: Backend) -> Multiply:
-    return lambda feats, weight, backwards: gather_multiply(
+    return lambda feats, weight, backwards: _product(
         feats, weight, None, NeighbourMap(table, backwards), backend
     )
 

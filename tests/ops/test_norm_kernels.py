@@ -241,3 +241,12 @@ def test_the_thread_count_changes_no_bit_of_any_pass():
             assert bits(1, kind) == bits(3, kind)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("is_sparse", [True, False])
+def test_a_sequence_gives_its_norm_the_relu_that_follows(fe, is_sparse, monkeypatch):
+    relu = fe.SparseReLU() if is_sparse else getattr(fe, "nn", nn).ReLU()
+    norm, (_, x) = fe.SparseBatchNorm(2), network_and_cloud(fe)
+    monkeypatch.setattr(type(relu), "forward" if fe.name == "torch" else "__call__", None)
+    out = fe.SparseSequential(norm, relu, fe.SparseActivation(lambda feats: -feats))(x)
+    assert (fe.numpy(out.feats) == -np.maximum(fe.numpy(norm(x).feats), 0)).all()

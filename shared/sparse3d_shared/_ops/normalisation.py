@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from .._backends.choice import BackendBroken, BackendUnfit, forced_backend, warn_broken
+from .._backends.optional import optional_cpu
 from .._core.framework import Array, Framework
 from .norms import scale_and_shift
 
@@ -42,14 +42,7 @@ class Normalisation:
 
     def find_kernels(self, load_cpu: Callable[[], Any], feats: Array) -> bool:
         """Take the `cpu` backend's, if it may run and has some for these features."""
-        if forced_backend() not in (None, "cpu") or 0 in feats.shape:
-            return False
-        try:
-            backend = load_cpu()
-        except BackendUnfit:
-            return False
-        except BackendBroken as reason:
-            warn_broken("cpu", reason)
+        if 0 in feats.shape or (backend := optional_cpu(load_cpu)) is None:
             return False
         module = importlib.import_module(".._backends.cpu.norms", __package__)  # Needs Numba.
         kind = module.BatchKernels if self._axis == BATCH else module.LayerKernels
