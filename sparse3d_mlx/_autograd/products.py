@@ -98,7 +98,7 @@ def _product(
         def one(feats: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
             return _product(feats, weight, bias, neighbours, backend)
 
-        return _each_in_turn(one, primals, axes)
+        return each_in_turn(one, primals, axes)
 
     return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
 
@@ -173,7 +173,7 @@ def _weight_gradient(
 
     @mx.custom_function
     def product(outputs: mx.array, inputs: mx.array) -> mx.array:
-        return backend.weight_gradient(outputs, inputs, table, groups)
+        return weight_gradient_over(MLX, backend, outputs, inputs, table, groups)
 
     @product.vjp
     def pull_back(primals: Sequence[mx.array], grad: mx.array, _: mx.array) -> list[mx.array]:
@@ -186,12 +186,12 @@ def _weight_gradient(
 
     @product.vmap
     def over_batch(primals: Sequence[mx.array], axes: Sequence[int | None]) -> tuple[mx.array, int]:
-        return _each_in_turn(again, primals, axes)
+        return each_in_turn(again, primals, axes)
 
     return cast(mx.array, product(outputs, inputs))
 
 
-def _each_in_turn(
+def each_in_turn(
     product: Callable[..., mx.array], primals: Sequence[mx.array], axes: Sequence[int | None]
 ) -> tuple[mx.array, int]:
     """The `vmap` rule. MLX cannot batch `mx.depends`, which bounds a product's memory."""
