@@ -17,7 +17,7 @@ from sparse3d_shared._backends.derivatives import (
     pull_back_product,
     pull_back_weight_gradient,
 )
-from sparse3d_shared._backends.map_product import multiply_over
+from sparse3d_shared._backends.map_product import multiply_over, weight_gradient_over
 from sparse3d_shared._backends.optional import optional_cpu
 from sparse3d_shared._core.plan_ops import HOST
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
