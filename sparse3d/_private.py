@@ -133,11 +133,6 @@ def register_one_leaf(
     register_pytree_flatten_spec(cls, graph_inputs)
 
 
-def is_intercepting() -> bool:
-    """Whether a dispatch mode, such as a tracer or a counter of operations, is active."""
-    return _dispatch_modes() > 0
-
-
 def stall_cuda_stream(cycles: int) -> None:
     """Keep the current stream busy for so many of the card's clock cycles. The host goes on."""
     torch.cuda._sleep(cycles)
@@ -163,6 +158,11 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 
+def as_subclass(cls: Any, tensor: torch.Tensor) -> Any:
+    """The same memory. Unlike `Tensor.as_subclass`, it serves one with `__torch_dispatch__`."""
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
 def hollow_tensor(cls: Any, shape: Any, dtype: Any, device: Any) -> Any:
     """An instance of a tensor subclass with a description but no memory."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -174,7 +174,7 @@ def exchange_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
     `torch.utils.swap_tensors` would refuse any object with a weak reference.
     """
     with without_subclass_overrides():
-        if first._use_count() > 1:
+        if first._use_count() > 1:  # type: ignore[attr-defined]
             return False
         torch._C._swap_tensor_impl(first, second)
     return True
