@@ -39,6 +39,7 @@ def gather_recipe(
     # No step may straddle the seam. TF32 copies its features anyway, to round them.
     depth = math.gcd(tile.depth, seam)
     may_have_seam = 0 < seam < ins and groups == 1 and precision != "tf32"
+    may_have_seam &= tuning.card.is_nvidia  # Older AMD compilers cannot choose between pointers.
     has_seam = may_have_seam and depth >= min(tile.depth, _LEAST_SEAM_DEPTH)
     tile = tile._replace(depth=depth) if has_seam else tile
     return Recipe(
