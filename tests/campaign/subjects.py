@@ -58,6 +58,8 @@ class Native(_Subject):
         assert x._scale == model.scale
         assert_array_equal(self.numpy(x.seqlen), np.bincount(samples, minlength=sites.batch_size))
         assert_array_equal(self.numpy(x.batch_broadcast_map), samples)
+        ones = x.replace(self.fe.array(np.ones((len(samples), 1), np.float32)))
+        assert_array_equal(self.numpy(ones.sum(1)), self.numpy(x.seqlen))
         queries = np.concatenate([sites.coords[:40], sites.coords[:40] ^ np.array([0, 0, 1, 1])])
         found = self.sparse_lookup(x, self.array(queries))
         assert_array_equal(self.numpy(found), sites.rows_of(queries))
