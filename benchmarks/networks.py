@@ -10,16 +10,30 @@ from typing import Any
 import torch
 from torch import nn
 
+import sparse3d
 from benchmarks import plain
 from benchmarks.baselines import HAS_SPCONV
 from benchmarks.measure import check, describe_machine, print_header, print_row, race
-from benchmarks.spconv_networks import Detector, Scene, UNet, calibrate, sorted_rows
-from benchmarks.workloads import load_workloads, sphere_shell, workload_parser
+from benchmarks.rate import dense_products
+from benchmarks.spconv_networks import (
+    DeepUNet,
+    Detector,
+    Scene,
+    UNet,
+    calibrate,
+    count_operations,
+    sorted_rows,
+)
+from benchmarks.workloads import load_workloads, shuffled, sphere_shell, workload_parser
 from sparse3d.compat import _spconv
 
 # What `install("spconv")` serves, taken directly so that the real one can be imported beside it.
 ADAPTER = SimpleNamespace(**_spconv.modules()["spconv.pytorch"])
-NETWORKS = {"U-Net": (UNet, ["aerial", "bust256"]), "Detector": (Detector, ["street"])}
+NETWORKS = {
+    "Deep U-Net": (DeepUNet, ["aerial", "bust256"]),
+    "U-Net": (UNet, ["aerial", "bust256"]),
+    "Detector": (Detector, ["street"]),
+}
 # The network's name, the workload's, a function from a module to the network, and its input.
 Case = tuple[str, str, Callable[..., Any], Scene]
 
@@ -28,6 +42,7 @@ def parse_options(description: str) -> argparse.Namespace:
     parser = workload_parser(description, rounds=5)
     parser.add_argument("--resolution", type=int, default=128, help="of the shell, with no folder")
     parser.add_argument("--widths", nargs="+", type=int, help="the channels of each stage")
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
     return parser.parse_args()
 
 
@@ -35,11 +50,14 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     torch.manual_seed(0)
     print(describe_machine("torch", "numba", "spconv"))
     print(f"{torch.get_num_threads()} threads, float32; in ms")
-    for name, (network, defaults) in NETWORKS.items():
+    for name in options.networks:
+        network, defaults = NETWORKS[name]
         if options.folder is None:
             workloads = {f"shell{options.resolution}": sphere_shell(options.resolution)}
         else:
             workloads = load_workloads(options.folder, options.only or defaults)
+        if network is DeepUNet:
+            workloads |= {f"{key}, shuffled": shuffled(sites) for key, sites in workloads.items()}
         build = partial(network, widths=options.widths) if options.widths else network
         for workload, coords in workloads.items():
             yield name, workload, build, Scene(coords, height_first=network is Detector)
@@ -63,23 +81,37 @@ def check_rows(name: str, actual: tuple[Any, Any], expected: tuple[Any, Any]) ->
     check(name, features, wanted)
 
 
-def race_inference(case: Case, rounds: int) -> dict[str, float]:
-    import spconv.pytorch as real
-
+def race_inference(case: Case, rounds: int) -> list[float | None]:
+    """Our times unchanged and fused, spconv's, both speed-ups, and the fused share of dense."""
     name, workload, build, scene = case
-    ours, theirs = build(ADAPTER), build(real).eval()
+    ours = build(ADAPTER)
     calibrate(ours, scene.tensor(ADAPTER))
-    theirs.load_state_dict(ours.state_dict())
+    fused, operations = (
+        sparse3d.fuse(ours, scene.tensor(ADAPTER)),
+        count_operations(ours, scene.tensor(ADAPTER)),
+    )
+    dense, dense_operations = dense_products(operations)
     rivals: dict[str, Callable[[], Any]] = {
         "ours": partial(infer, ours, ADAPTER, scene),
-        "rival": partial(infer, theirs, real, scene),
+        "fused": partial(infer, fused, ADAPTER, scene),
+        "dense": dense,
     }
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # spconv's CPU results are right only on one thread.
-    expected = rivals["rival"]()
-    torch.set_num_threads(threads)
-    check_rows(f"the {name} on {workload}", rivals["ours"](), expected)
-    return race(rivals, rounds)
+    check_rows(f"the fused {name} on {workload}", rivals["fused"](), rivals["ours"]())
+    if HAS_SPCONV:
+        import spconv.pytorch as real
+
+        theirs = build(real).eval()
+        theirs.load_state_dict(ours.state_dict())
+        rivals["spconv"] = partial(infer, theirs, real, scene)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # spconv's CPU results are right only on one thread.
+        expected = rivals["spconv"]()
+        torch.set_num_threads(threads)
+        check_rows(f"the {name} on {workload}", rivals["ours"](), expected)
+    ms = {rival: 1e3 * seconds for rival, seconds in race(rivals, rounds).items()}
+    gains = [ms["spconv"] / ms[side] if HAS_SPCONV else None for side in ("ours", "fused")]
+    share = operations / ms["fused"] / (dense_operations / ms["dense"])
+    return [ms["ours"], ms["fused"], ms.get("spconv"), *gains, 100 * share]
 
 
 def race_training(case: Case, rounds: int) -> dict[str, float]:
@@ -107,16 +139,15 @@ def race_training(case: Case, rounds: int) -> dict[str, float]:
 def main() -> None:
     options = parse_options(__doc__)
     all_cases = list(cases(options))
-    print_header("Network", "Sites", "Pass", "Rival", "sparse3d", "Rival's time", "Speed-up")
-    passes = [("Inference", "spconv", race_inference, case) for case in all_cases if HAS_SPCONV]
-    passes += [
-        ("Training step", "plain PyTorch", race_training, case)
-        for case in all_cases
-        if case[0] == "U-Net"
-    ]
-    for label, rival, run, case in passes:
-        ours, theirs = run(case, options.rounds).values()
-        print_row(*case[:2], label, rival, ours * 1e3, theirs * 1e3, theirs / ours)
+    gains = "Speed-up", "Speed-up, fused", "Fused, % of dense"
+    print_header("Network", "Sites", "Unchanged", "Fused", "spconv", *gains)
+    for case in all_cases:
+        print_row(*case[:2], *race_inference(case, options.rounds))
+    print_header("Training step", "Sites", "sparse3d", "Plain PyTorch", "Speed-up")
+    for case in all_cases:
+        if case[0] == "U-Net":
+            ours, theirs = race_training(case, options.rounds).values()
+            print_row(*case[:2], ours * 1e3, theirs * 1e3, theirs / ours)
 
 
 if __name__ == "__main__":

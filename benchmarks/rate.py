@@ -1,5 +1,8 @@
 """A 3x3x3 layer's arithmetic rate on the CPU, beside that of a dense matrix product."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from benchmarks.layer import Layer
@@ -11,19 +14,22 @@ DENSE_SIDE = 2048
 MOST_OPERATIONS = 1.2e12
 
 
+def dense_products(operations: int) -> tuple[Callable[[], Any], int]:
+    """Square products to race, and their operations.
+
+    About as many as the rival's, so that a busy moment on the machine costs both alike.
+    """
+    square, each = torch.randn(DENSE_SIDE, DENSE_SIDE), 2 * DENSE_SIDE**3
+    repeats, product = max(1, operations // each), torch.empty_like(square)
+    return lambda: [torch.mm(square, square, out=product) for _ in range(repeats)], repeats * each
+
+
 def rates(name: str, layer: Layer, rounds: int) -> list[float]:
     """The GFLOP/s of the forward pass, of that with both gradients, and of the dense product."""
     layer.checked_step(name)
-    square, dense_operations = torch.randn(DENSE_SIDE, DENSE_SIDE), 2 * DENSE_SIDE**3
-    # As long as our forward pass, so that a busy moment on the machine costs both alike.
-    repeats = max(1, layer.operations // dense_operations)
-    product = torch.empty_like(square)
-    rivals = {
-        "forward": layer.forward,
-        "step": layer.step,
-        "dense": lambda: [torch.mm(square, square, out=product) for _ in range(repeats)],
-    }
-    work = layer.operations, 3 * layer.operations, repeats * dense_operations
+    dense, dense_operations = dense_products(layer.operations)
+    rivals = {"forward": layer.forward, "step": layer.step, "dense": dense}
+    work = layer.operations, 3 * layer.operations, dense_operations
     return [n / 1e9 / time for n, time in zip(work, race(rivals, rounds).values(), strict=True)]
 
 

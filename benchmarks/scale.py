@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.layer import Layer
 from benchmarks.measure import check, describe_machine, peak_growth, print_header, print_row, race
-from benchmarks.workloads import load_workloads, workload_parser
+from benchmarks.workloads import load_workloads, shuffled, workload_parser
 
 COPIES = 10
 
@@ -31,10 +31,6 @@ def awkward(scan: np.ndarray) -> dict[str, np.ndarray]:
     far = (np.arange(count) >= count // 2)[:, None] * (0, 10**6, 10**6, 10**6)
     found["Two clusters a million cells apart"] = scan + far
     return {name: coords.astype(np.int32) for name, coords in found.items()}
-
-
-def shuffled(coords: np.ndarray) -> np.ndarray:
-    return np.random.default_rng(0).permutation(coords)
 
 
 def nanoseconds_a_voxel(layers: dict[str, Layer], rounds: int) -> dict[str, float]:

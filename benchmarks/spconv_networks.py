@@ -1,5 +1,6 @@
-"""Two networks written against spconv's interface. Each takes `spconv.pytorch` or its adapter."""
+"""Networks written against spconv's interface. Each takes `spconv.pytorch` or its adapter."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 UNET_WIDTHS = (32, 64, 128, 256)
+DEEP_WIDTHS, DEEP_BLOCKS = (32, 64, 128, 256, 256, 128, 96, 96), (2, 3, 4, 6, 2, 2, 2, 2)
 DETECTOR_WIDTHS = (16, 32, 64, 128)
 
 
@@ -64,6 +66,63 @@ class UNet(nn.Module):
         return self.head(x)
 
 
+class _ByHand(nn.Module):
+    """A residual block as published models write it, with each norm and sum applied by hand."""
+
+    def __init__(self, spconv: Any, inputs: int, width: int, key: Any) -> None:
+        super().__init__()
+        convolution = functools.partial(spconv.SubMConv3d, bias=False, indice_key=key)
+        self.first, self.second = convolution(inputs, width, 3), convolution(width, width, 3)
+        self.first_norm, self.second_norm = nn.BatchNorm1d(width), nn.BatchNorm1d(width)
+        self.relu = nn.ReLU()
+        skip = [] if inputs == width else [convolution(inputs, width, 1), nn.BatchNorm1d(width)]
+        self.skip = spconv.SparseSequential(*skip)
+
+    def forward(self, x: Any) -> Any:
+        y = self.first(x)
+        y = self.second(y.replace_feature(self.relu(self.first_norm(y.features))))
+        y = y.replace_feature(self.second_norm(y.features))
+        return y.replace_feature(self.relu(y.features + self.skip(x).features))
+
+
+class DeepUNet(nn.Module):
+    """A U-Net of the size published for indoor scans: 23 residual blocks in eight stages."""
+
+    def __init__(
+        self, spconv: Any, inputs: int = 4, classes: int = 20, widths: Sequence[int] = DEEP_WIDTHS
+    ) -> None:
+        super().__init__()
+        stem = spconv.SubMConv3d(inputs, widths[0], 5, padding=1, bias=False, indice_key="stem")
+        self.stem, self.depth = _with_norm(spconv, stem, widths[0]), len(widths) // 2
+        self.entries, self.stages = nn.ModuleList(), nn.ModuleList()
+        before = [widths[0], *widths]
+        for stage, (width, blocks) in enumerate(zip(widths, DEEP_BLOCKS, strict=False)):
+            fine = min(stage, len(widths) - 1 - stage)
+            options = {"bias": False, "indice_key": f"down{fine}"}
+            if stage < self.depth:
+                entry = spconv.SparseConv3d(before[stage], width, 2, 2, **options)
+                level, first = fine + 1, width
+            else:
+                entry = spconv.SparseInverseConv3d(before[stage], width, 2, **options)
+                level, first = fine, width + before[fine]
+            self.entries.append(_with_norm(spconv, entry, width))
+            layers = (_ByHand(spconv, width if n else first, width, level) for n in range(blocks))
+            self.stages.append(nn.Sequential(*layers))
+        self.head = spconv.SubMConv3d(widths[-1], classes, 1)
+
+    def forward(self, x: Any) -> Any:
+        x, skips = self.stem(x), []
+        for number, (entry, stage) in enumerate(zip(self.entries, self.stages, strict=True)):
+            if number < self.depth:
+                skips.append(x)
+                x = entry(x)
+            else:
+                x = entry(x)
+                x = x.replace_feature(torch.cat((x.features, skips.pop().features), 1))
+            x = stage(x)
+        return self.head(x)
+
+
 class Detector(nn.Module):
     """A detector's backbone: kernel-3 stride-2 stages, then a squeeze of the first axis."""
 
@@ -109,6 +168,26 @@ def calibrate(network: nn.Module, x: Any) -> None:
     with torch.no_grad():
         network.train()(x)
     network.eval()
+
+
+@torch.no_grad()
+def count_operations(network: nn.Module, x: Any) -> int:
+    """The floating-point operations of the adapter's convolutions, over the pairs that exist."""
+    counts = []
+
+    def count(layer: Any, inputs: tuple[Any]) -> None:
+        twin, ones = copy.copy(layer), torch.ones(len(inputs[0].features), 1)
+        twin._parameters = {"weight": torch.ones(1, *layer.kernel_size, 1), "bias": None}
+        twin.in_channels = twin.out_channels = 1
+        pairs = twin.forward(inputs[0].replace_feature(ones)).features.double().sum()
+        counts.append(2 * int(pairs) * layer.in_channels * layer.out_channels)
+
+    layers = [module for module in network.modules() if hasattr(module, "kernel_size")]
+    hooks = [layer.register_forward_pre_hook(count) for layer in layers]
+    network(x)
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)
 
 
 def sorted_rows(indices: torch.Tensor, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -24,3 +24,7 @@ def load_workloads(folder: Path | None, names: list[str] | None = None) -> dict[
     if not files or not all(file.is_file() for file in files):
         raise SystemExit(f"{folder} must hold {', '.join(names or ['some'])} .npz files.")
     return {file.stem: np.ascontiguousarray(np.load(file)["coords"], np.int32) for file in files}
+
+
+def shuffled(coords: np.ndarray) -> np.ndarray:
+    return np.random.default_rng(0).permutation(coords)
