@@ -141,7 +141,7 @@ def test_thread_count_follows_pytorch_and_changes_no_bit(monkeypatch):
                 ).feats
             grads = torch.autograd.grad(y, leaves, y)
             results.add(b"".join(each.detach().numpy().tobytes() for each in (y, *grads)))
-            assert max(requested) == threads
+            assert max(requested, default=1) == threads  # One thread is not asked for.
     finally:
         torch.set_num_threads(original)
     assert len(results) == 1
@@ -171,9 +171,12 @@ def test_compiled_code_is_cached_and_no_cache_folder_is_needed(tmp_path):
     blocked.touch()
 
     def cache_hits(home):
-        output = run_python(
-            KERNELS, cwd=tmp_path, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR=""
-        )
+        # On Windows, no variable moves the user's cache folder.
+        moved = f"""
+from numba.misc import appdirs
+appdirs.user_cache_dir = lambda *args, **kwargs: {str(home / "numba")!r}
+"""
+        output = run_python(moved + KERNELS, cwd=tmp_path, NUMBA_CACHE_DIR="")
         assert output.startswith("[[-1, 0, 1], [0, 1, -1]]")
         assert str(package) in output
         return int(output.split()[-2])

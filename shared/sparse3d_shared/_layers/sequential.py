@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from .._core.checks import type_name
 from .._tensors.varlen import VarLenBase
 from .layer import SparseLayer
+from .rectified import absorbs
 
 
 class SequenceBase:
@@ -16,14 +17,22 @@ class SequenceBase:
     _has_warned = False
 
     def _run_in_sequence(self, layers: Iterable[Any], x: Any) -> Any:
-        for layer in layers:
+        waiting = list(layers)
+        while waiting:
+            layer = waiting.pop(0)
+            if waiting and absorbs(layer, waiting[0], x):
+                x, waiting = layer._rectified(x), waiting[1:]
+                continue
             if not isinstance(x, VarLenBase) or _takes_tensors(layer):
                 x = layer(x)
                 continue
             if not self._has_warned and not x._framework.is_tracing():
                 self._warn_of_sample_norms(layer)
-            x = x.replace(layer(x.feats))
+            x = self._on_feats(x, layer)
         return x
+
+    def _on_feats(self, x: Any, layer: Any) -> Any:
+        return x.replace(layer(x.feats))
 
     def _warn_of_sample_norms(self, layer: Any) -> None:
         for module in layer.modules():
