@@ -199,10 +199,11 @@ def grouped_weight(
         raise TypeError(
             f"feats must be float16, bfloat16, float32 or float64, got {feats.dtype}. Cast x."
         )
-    device = framework.device(feats)
+    device = getattr(feats, "device", None)  # MLX's arrays have none.
     parameters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     for name, parameter in parameters.items():
-        if not isinstance(parameter, framework.array_type) or framework.device(parameter) != device:
+        is_array = isinstance(parameter, framework.array_type)
+        if not is_array or getattr(parameter, "device", None) != device:
             framework.check_array(name, parameter)
             framework.check_same_device(name, parameter, "feats", feats)
         if parameter.dtype != feats.dtype:
