@@ -25,7 +25,7 @@ from .._tensors import SparseTensor
 from .rules import FUSED_FUNCTIONS
 from .stand_ins import RULES, needs_gradient, stand_in, value_of
 
-RULES.update(FUSED_FUNCTIONS)
+RULES.update(FUSED_FUNCTIONS)  # Here, since the rules make stand-ins and stand-ins use the rules.
 
 
 class FusedConvolution(FusedLayer):

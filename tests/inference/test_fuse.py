@@ -79,7 +79,7 @@ def interpreter(fe):
     """A network that runs a program. Its layers are shared, and its operands are recent values."""
 
     def forward(self, x, program):
-        values = [self.conv0(x)]
+        values = [x, self.conv0(x)]
         for step, number, *distances in program:
             a, b = (values[-min(distance, len(values))] for distance in distances)
             if step == "edit":
@@ -91,7 +91,7 @@ def interpreter(fe):
                 values.append(a + (b if step == "sum" else a * 2))
             else:
                 values.append(getattr(self, f"{step}{number}")(a))
-        return values[-1], values[len(program) % len(values)]
+        return values[-1], values[min(len(program) // 2, len(values)) - 1]
 
     layers = {"wide": fe.SparseConv3d(2 * WIDTH, WIDTH, 1)}
     for number in range(2):
@@ -101,19 +101,27 @@ def interpreter(fe):
     return network(fe, forward, **layers)
 
 
+# As an example, it makes each convolution wait for three steps. Its sums are with the input.
+PATIENT = [(step, 0, 1, 99) for step in ["norm", "sum", "relu"]]
+PATIENT += [
+    (step, 1, 1, 99) for first in ("conv", "join") for step in (first, "norm", "sum", "relu")
+]
+
+
+def test_a_program_can_be_fused_whole(fe):
+    fused = fe.fuse(interpreter(fe), cloud(fe), PATIENT)
+    assert work_of(fe, fused, cloud(fe), PATIENT) == {"product": 3, "sum": 3, "relu": 3, "join": 1}
+
+
 @pytest.mark.slow
 @given(programs, programs)
 def test_any_network_is_right_whatever_the_example_did(both, example, program):
-    # This one makes each convolution wait for three steps.
-    eager = [(step, 0, 1, 4) for step in ("norm", "sum", "relu")]
-    eager += [(step, 1, 1, 4) for step in ("conv", "norm", "sum", "relu")]
-    eager += [(step, 1, 1, 5) for step in ("join", "norm", "sum", "relu")]
     results = []
     for fe in both:
         model = interpreter(fe)
         with no_grad(fe):
             expected = model(cloud(fe, 1), program)
-        for taught in (program, example, eager):
+        for taught in (program, example, PATIENT):
             actual = fe.fuse(model, cloud(fe, rows=4), taught)(cloud(fe, 1), program)
             assert_agree(fe, actual, expected)
         results.append(fe.numpy(actual[0].feats))
