@@ -28,10 +28,19 @@ from .stand_ins import RULES, needs_gradient, stand_in, value_of
 RULES.update(FUSED_FUNCTIONS)  # Here, since the rules make stand-ins and stand-ins use the rules.
 
 
+def fused_convolution(steps: int, joins: bool) -> Any:
+    """What a fused model keeps for a convolution layer, from a pickle's record of its example."""
+    return FusedConvolution(steps, joins)
+
+
+publish("sparse3d.inner", {"fused_convolution": fused_convolution})
+
+
 class FusedConvolution(FusedLayer):
     """What a fused model keeps for one convolution layer."""
 
     framework = TORCH
+    _rebuild = staticmethod(fused_convolution)
 
     def __call__(
         self,
@@ -141,5 +150,3 @@ class FusedConvolution(FusedLayer):
 
 _AUTOCAST = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _FLOATS = _AUTOCAST | {torch.float64}
-
-publish("sparse3d.inner", {"FusedConvolution": FusedConvolution})

@@ -23,10 +23,19 @@ from .._tensors import MlxSparseTensor
 from .stand_ins import is_ordinary, shell_of, stand_in, value_of
 
 
+def fused_convolution(steps: int, joins: bool) -> Any:
+    """What a fused model keeps for a convolution layer, from a pickle's record of its example."""
+    return FusedConvolution(steps, joins)
+
+
+publish("sparse3d_mlx.inner", {"fused_convolution": fused_convolution})
+
+
 class FusedConvolution(FusedLayer):
     """What a fused model keeps for one convolution layer."""
 
     framework = MLX
+    _rebuild = staticmethod(fused_convolution)
 
     def __call__(
         self,
@@ -101,6 +110,3 @@ def _place(array: mx.array) -> Hashable:
 
 def _refuse_gradients(*_: Any) -> NoReturn:
     raise refusal("gradients")
-
-
-publish("sparse3d_mlx.inner", {"FusedConvolution": FusedConvolution})

@@ -69,13 +69,14 @@ class FusedLayer:
     framework: ClassVar[Framework]
     alias: ClassVar[Any]  # This and `stamp` are a `Watcher`'s.
     snapshot: ClassVar[Any]  # From an array, the same values, which no edit of it reaches.
+    _rebuild: ClassVar[Any]  # A public function that calls the constructor.
 
     def __init__(self, steps: int = 0, joins: bool = False) -> None:
         self.lesson = Lesson(steps, joins)
         self.forget_weights()
 
     def __reduce__(self) -> Any:
-        return type(self), (self.lesson.steps, self.lesson.joins)
+        return self._rebuild, (self.lesson.steps, self.lesson.joins)
 
     def forget_weights(self) -> None:
         self._latest: tuple[Hashable, Weights, Any] | None = None
