@@ -2,9 +2,9 @@
 
 from ._batch_norm import _BatchNorm as BatchNorm
 from ._batch_norm import _FrozenKeys as FrozenKeys
-from ._fusion.layer import FusedConvolution
+from ._fusion.layer import fused_convolution
 from ._fusion.model import blank_fused_model
 from ._parts import _SiLU as SiLU
 from ._pointwise import Linear
 
-__all__ = ["BatchNorm", "FrozenKeys", "FusedConvolution", "Linear", "SiLU", "blank_fused_model"]
+__all__ = ["BatchNorm", "FrozenKeys", "Linear", "SiLU", "blank_fused_model", "fused_convolution"]
