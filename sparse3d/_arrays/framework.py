@@ -44,6 +44,9 @@ class _Torch(Framework):
     def has_float64(self, like: torch.Tensor) -> bool:
         return like.is_cpu
 
+    def detached(self, array: torch.Tensor) -> torch.Tensor:
+        return array.detach()
+
     def zeros(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         return like.new_zeros(tuple(shape))
 

@@ -33,6 +33,9 @@ class _Mlx(Framework):
     def is_integer(self, array: mx.array) -> bool:
         return mx.issubdtype(array.dtype, mx.integer)
 
+    def detached(self, array: mx.array) -> mx.array:
+        return mx.stop_gradient(array)
+
     def has_float64(self, like: mx.array) -> bool:
         return on_cpu()
 

@@ -49,8 +49,26 @@ def test_a_blocks_norms_under_autocast_count_every_row():
     torch.testing.assert_close(gradient(4096), 4096 * gradient(1), rtol=0.02, atol=0)
 
 
-def test_the_mean_of_equal_map_coordinates_is_that_coordinate(fe):
-    fe.require_float64()
+@pytest.fixture(params=["as it is", "as on a GPU"])
+def any_precision(request, fe, monkeypatch):
+    if request.param == "as on a GPU":
+        framework = fe.sparse([1], [[0, 0, 0, 0]])._framework
+        monkeypatch.setattr(framework, "has_float64", lambda like: False)
+
+
+def test_a_mean_keeps_infinities_and_its_gradient(fe, any_precision):
+    points, feats = CENTRES[[0, 0, 0]], fe.array([[np.inf, 1], [1, 2], [1, 6]], "float32")
+    out, (grad,) = fe.vjp(lambda each: fe.voxelize(points, each, 100.0)[0].feats, [feats])
+    assert fe.list(out) == [np.inf, 3]
+    assert fe.list(grad) == pytest.approx([1 / 3] * 6)
+
+
+def test_large_integers_keep_their_deviation(fe, any_precision):
+    x = fe.VarLenTensor(fe.array([[2**30 - 1], [2**30 + 1]], "int32"))
+    assert fe.list(x.std(0)) == fe.list(x.std(1)) == [1]
+
+
+def test_the_mean_of_equal_map_coordinates_is_that_coordinate(fe, any_precision):
     feats = np.full((1000, 2), 6277550.5, np.float32)
     assert fe.list(fe.voxelize(CENTRES[:1000], fe.array(feats), 1.0)[0]) == [6277550.5] * 2
 
@@ -111,11 +129,9 @@ def test_attention_under_autocast_counts_every_query():
     assert fe.list(v.grad) == [N * (1 + 2**-4)] * C
 
 
-def test_equal_map_coordinates_have_no_deviation(fe):
+def test_equal_map_coordinates_have_no_deviation(fe, any_precision):
     x = fe.sparse(np.full(1000, 6277550.5), GRID[:1000])
-    if x._framework.has_float64(x.feats):
-        assert fe.list(x.std(0)) == fe.list(x.std(1)) == [0]
-    assert fe.list(x.std(0))[0] < 6277550.5 * 1e-6
+    assert fe.list(x.std(0)) == fe.list(x.std(1)) == [0]
 
 
 def test_a_sample_chosen_many_times_gets_every_gradient(fe):

@@ -76,6 +76,10 @@ class Framework:
         is_floating = self.is_floating(array)
         return self.widened(array) if is_floating else self.astype(array, self.xp.float32)
 
+    def detached(self, array: Array) -> Array:
+        """The same values with no gradient."""
+        return array
+
     def zeros(self, shape: Sequence[int], like: Array) -> Array:
         return self.xp.zeros(tuple(shape), like.dtype)
 

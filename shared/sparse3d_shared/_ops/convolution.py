@@ -110,7 +110,7 @@ def plan_convolution(
 ) -> ConvPlan:
     if onto is not None:
         return _plan_onto(x, rule_of(conv, kernel), onto, search)
-    sites, is_inverse = x._sites, conv.kind == "inverse"
+    sites, is_inverse = x._current_sites(), conv.kind == "inverse"
     if conv.keeps_sites and not (is_inverse and _names_a_link(sites, indice_key)):
         # The commonest call by far. Sets with other extents share this cache, but not the checks.
         key = conv, kernel, sites.extent

@@ -23,9 +23,19 @@ def merge_feats(framework: Framework, merge: Merge, feats: Array, reduce: str) -
     if reduce != "mean":
         return reduce_rows_portable(framework, reduce, merge.rows, feats)
     dtype = feats.dtype if framework.is_floating(feats) else framework.xp.float32
+    values, xp = framework.widest(feats), framework.xp
+
+    def mean_of(terms: Array) -> Array:
+        sums = reduce_rows_portable(framework, "sum", merge.rows, terms)
+        return sums / per_row(framework, merge.rows.counts(), sums)
+
+    if values.dtype == xp.float64:
+        return framework.astype(mean_of(values), dtype)
     # Features are often map coordinates, which leave float32 no digit to spare for a sum.
-    sums = reduce_rows_portable(framework, "sum", merge.rows, framework.widest(feats))
-    return framework.astype(sums / per_row(framework, merge.rows.counts(), sums), dtype)
+    rough = mean_of(framework.detached(values))
+    rough = xp.where(xp.isfinite(rough), rough, 0)
+    rest = values - framework.take(rough, framework.from_plan(merge.site_of_row, values))
+    return framework.astype(rough + mean_of(rest), dtype)
 
 
 @untraced

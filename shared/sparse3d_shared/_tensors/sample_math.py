@@ -104,12 +104,36 @@ def reduce_feats(
     # A float32 mean of map coordinates is off by as much as their deviation.
     needs_digits = op == "std" or (is_mean and not is_floating)
     values = framework.widest(feats) if needs_digits else framework.widened(feats)
-    result = _reduce(framework, values, None if 0 in axes else samples(), op, axes)
+    rows = None if 0 in axes else samples()
+    if op == "std" and values.dtype != framework.xp.float64:
+        values = _near_zero(framework, feats, rows, axes)
+    result = _reduce(framework, values, rows, op, axes)
     if is_floating or is_mean:
         result = framework.astype(result, feats.dtype if is_floating else framework.xp.float32)
     if keepdim:
         return result
     return result.reshape([size for axis, size in enumerate(result.shape) if axis not in axes])
+
+
+def _near_zero(
+    framework: Framework, feats: Array, samples: Samples | None, axes: tuple[int, ...]
+) -> Array:
+    """Float32 values with the same deviation, and a mean that is small enough to be accurate."""
+    low: Any = 0
+    if not framework.is_floating(feats):  # Float32 holds each part exactly, up to 2^36.
+        feats = framework.astype(feats, framework.xp.int64)
+        feats, low = feats & ~4095, framework.widest(feats & 4095)
+    values = framework.widest(feats)
+    return values - _means_by_row(framework, framework.detached(values), samples, axes) + low
+
+
+def _means_by_row(
+    framework: Framework, values: Array, samples: Samples | None, axes: tuple[int, ...]
+) -> Array:
+    means = _reduce(framework, values, samples, "mean", axes)
+    if samples is None:
+        return framework.shared(means, values)
+    return spread_over_rows(framework, means, samples, values)
 
 
 def _reduce(
@@ -118,12 +142,8 @@ def _reduce(
     """Over `axes`, which are kept, and over the rows of each of any `samples`."""
     xp = framework.xp
     if op == "std":
-        means = _reduce(framework, values, samples, "mean", axes)
-        if samples is None:
-            means = framework.shared(means, values)
-        else:
-            means = spread_over_rows(framework, means, samples, values)
-        variance = _reduce(framework, xp.square(values - means), samples, "mean", axes)
+        centred = values - _means_by_row(framework, values, samples, axes)
+        variance = _reduce(framework, xp.square(centred), samples, "mean", axes)
         # Kept away from the root's infinite slope, so a constant has gradient 0 and not NaN.
         constant = variance == 0
         return xp.where(constant, 0.0, xp.sqrt(xp.where(constant, 1.0, variance)))

@@ -207,9 +207,14 @@ class SparseBase(VarLenBase[A]):
     @untraced
     def _sites(self) -> SiteSet:
         """The site set, known to match `feats`: either may have been assigned on its own."""
+        return self._current_sites()
+
+    def _current_sites(self) -> SiteSet:
+        """`_sites`, for a caller that is untraced already."""
         sites, feats = self._coordinates.current_sites(), self._feats
         _check_same_rows(feats.shape[0], sites.coords.shape[0])
-        if sites.ops != self._framework.plan_ops(feats):
+        ops = self._framework.plan_ops(feats)
+        if sites.ops is not ops and sites.ops != ops:
             self._coordinates = self._coordinates.moved(feats)
             return self._coordinates.sites()
         return sites
