@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import sparse3d
 from sparse3d import SparseTensor
+from sparse3d._autograd.products import _GatherMultiply
+from sparse3d._autograd.row_reduce import _ReduceRows
 from sparse3d_shared._ops.convolution import _checked
 from support.oracle import random_sites
 
@@ -70,11 +72,11 @@ def test_a_cached_plan_does_not_excuse_a_smaller_extent(x):
 @pytest.mark.parametrize("layer", [sparse3d.SparseConv3d(2, 3, 3), sparse3d.SparseAvgPool3d(2)])
 def test_a_repeated_call_checks_no_settings_and_enters_autograd_only_for_a_gradient(x, layer):
     x.feats.requires_grad_()
-    apply = torch.autograd.Function.apply.__code__
-    assert apply in calls_of(lambda: layer(x))
+    entries = {each.forward.__code__ for each in (_GatherMultiply, _ReduceRows)}
+    assert entries.intersection(calls_of(lambda: layer(x)))
     with torch.no_grad():
         codes = calls_of(lambda: layer(x))
-    assert apply not in codes
+    assert entries.isdisjoint(codes)
     assert "rule_of" not in [code.co_name for code in codes]
     assert _checked.__code__ not in codes
 
