@@ -25,7 +25,7 @@ EXPECTED_ROWS = {
     "latency": ("", "| Of a later process |"),
     "layers": (LAYER, "| tiny | Upsample |"),
     "adapters": (NETWORK, "| Detector | tiny | Inference |"),
-    "networks": (NETWORK, "| U-Net | tiny | Training step |"),
+    "networks": (NETWORK, "| Training step | Sites |"),
     "training": (NETWORK, "| tiny | PyTorch |"),
 }
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
@@ -58,7 +58,8 @@ def test_each_benchmark_runs(arguments):
         zip(EXPECTED_ROWS, run_python(script, cwd=ROOT).split("<report>")[1:], strict=True)
     )
     assert [name for name, (_, row) in EXPECTED_ROWS.items() if row not in reports[name]] == []
-    assert ("| Detector | tiny | Inference | spconv |" in reports["networks"]) == HAS_SPCONV
+    (row,) = (line for line in reports["networks"].splitlines() if "| tiny, shuffled |" in line)
+    assert any(map(str.isdigit, row.split("|")[5])) == HAS_SPCONV
 
 
 @pytest.mark.parametrize("name", ["rate", "half", "scale"])

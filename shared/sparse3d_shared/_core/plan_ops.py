@@ -71,6 +71,7 @@ class PlanOps:
         return array.take(rows, axis=0)
 
     def equal(self, left: PlanArray, right: PlanArray) -> bool:
+        # `np.array_equal` takes three more Python calls, on the path of every layer.
         return left.shape == right.shape and bool(np.logical_and.reduce(left == right, None))
 
     def nonzero(self, mask: PlanArray) -> PlanArray:

@@ -38,11 +38,10 @@ def write_block(args: Any, first: int, rows: int, padded_out: int) -> None:
     sums, groups, group_out = args.sums, args.groups, args.group_out
     addend = (args.block + 1) * groups * padded_out
     for row in range(rows):
-        place = np.int64(args.order[first + row]) if len(args.order) else first + row
         for group in range(groups):
             source, target = (
                 (row * groups + group) * padded_out,
-                (place * groups + group) * group_out,
+                ((first + row) * groups + group) * group_out,
             )
             if len(args.residual):
                 copy_row(group_out, args.residual, target, sums, addend)

@@ -33,14 +33,13 @@ from .threads import Threads
 from .tiles import multiply_rows, prefetch_sources
 from .vectors import DTYPES, TILE_ROWS, copy_row
 
-# A panel's weights for this many input channels stay in the L1 cache while the pairs pass by.
+# Weights are used for this many input channels at a time, and these pairs pass through every panel
+# before the next ones do. Both then stay in the L1 cache.
 _DEPTH_BLOCK = 128
-# Half-precision rows are widened this many at a time, for all panels.
-_WIDENED_ROWS = 8 * TILE_ROWS
-_IN_ORDER = np.arange(_WIDENED_ROWS + LOOKAHEAD, dtype=np.int64)  # The sources of widened rows.
+_PAIR_BLOCK = 3 * TILE_ROWS
+_IN_ORDER = np.arange(_PAIR_BLOCK + LOOKAHEAD, dtype=np.int64)  # The sources of widened rows.
 # A pair holds its target's place among the sums in 31 bits.
 _MOST_SUMS = 1 << 30
-CHUNK, AHEAD = 1 << 20, 0
 
 
 class _Arguments(NamedTuple):
@@ -48,7 +47,6 @@ class _Arguments(NamedTuple):
     joined: StoredArray  # The channels that follow those of `feats`, from `split` on.
     packed: ComputeArray
     table: Int32Array
-    order: Int32Array
     residual: StoredArray
     slope: ComputeArray
     out: StoredArray
@@ -64,9 +62,6 @@ class _Arguments(NamedTuple):
     group_out: int
     taps: int
     group_in: int
-    chunk: int
-    ahead: int
-    levels: int
 
 
 def tiled_gather_multiply(
@@ -88,7 +83,6 @@ def tiled_gather_multiply(
         joined=sources[-1],
         packed=packed.values,
         table=table.entries,
-        order=getattr(table, "order", _IN_ORDER[:0]),
         residual=out[:0] if epilogue.residual is None else epilogue.residual,
         slope=np.array(epilogue.negative_slope, dtype),
         out=out,
@@ -113,7 +107,7 @@ def _layout(
     layout = {
         "edges": edges,
         "sums": Scratch((block + 2) * sum_pitch, dtype),
-        "widened": Scratch(_WIDENED_ROWS * _DEPTH_BLOCK, dtype),
+        "widened": Scratch(_PAIR_BLOCK * _DEPTH_BLOCK, dtype),
         "lists": pair_scratch(block),
         "rows": rows,
         "block": block,
@@ -121,10 +115,6 @@ def _layout(
         "group_out": group_out,
         "taps": taps,
         "group_in": group_in,
-        "chunk": CHUNK,
-        # A shallow tile is over before the next one's rows could arrive.
-        "ahead": AHEAD or TILE_ROWS * (1 if group_in > 32 else 3),
-        "levels": _DEPTH_BLOCK,
     }
     return -(-rows // block), layout
 
@@ -145,7 +135,9 @@ def _gather_multiply_kernel(precision: str) -> Any:
         sum_pitch = groups * padded_out
         spare = args.block * sum_pitch
         sums[spare:] = 0
-        chunk = _WIDENED_ROWS if is_half else args.chunk
+        chunk = _PAIR_BLOCK if is_half or panels > 1 else args.block
+        # A shallow tile is over before the next one's rows could arrive.
+        ahead = TILE_ROWS * (1 if group_in > 32 else 3)
 
         task = claim_task(job)
         while task >= 0:
@@ -158,19 +150,17 @@ def _gather_multiply_kernel(precision: str) -> Any:
                 tap, group = matrix // groups, matrix % groups
                 if group == 0 and tap % TAPS_AT_ONCE == 0:
                     end_tap = min(tap + TAPS_AT_ONCE, taps)
-                    collect_pairs(
-                        args.table, taps, tap, end_tap, first, rows, sum_pitch, lists, args.order
-                    )
+                    collect_pairs(args.table, taps, tap, end_tap, first, rows, sum_pitch, lists)
                     seal_lists(lists, end_tap - tap, spare)
                 first_pair, end = list_bounds(lists, tap % TAPS_AT_ONCE)
                 level = 0
                 while level < group_in:
                     if level < split:
                         feats, pitch, shift = args.feats, groups * split, group * split + level
-                        depth = min(args.levels, split - level)
+                        depth = min(_DEPTH_BLOCK, split - level)
                     else:
                         feats, pitch, shift = args.joined, group_in - split, level - split
-                        depth = min(args.levels, group_in - level)
+                        depth = min(_DEPTH_BLOCK, group_in - level)
                     for pair in range(first_pair, end, chunk):
                         pairs = min(chunk, end - pair)
                         if is_half:
@@ -182,7 +172,7 @@ def _gather_multiply_kernel(precision: str) -> Any:
                                 copy_row(depth, feats, source * pitch + shift, widened, row * depth)
                             left = widened, _IN_ORDER, 0, depth, 0, 0
                         else:
-                            left = feats, lists, pair, pitch, shift, args.ahead
+                            left = feats, lists, pair, pitch, shift, ahead
                         for panel in range(panels):
                             column, width = edges[panel], edges[panel + 1] - edges[panel]
                             multiply_rows(

@@ -81,10 +81,8 @@ def multiply_rows(
             return _vectors(builder, b, add(b_start, mul(level, I64(columns))), columns)
 
         def multiply(row: Any, shape: tuple[int, int, Any], right: Any, beside: Any) -> None:
-            starts = sources(row, shape[0])
-            sums = _sum_products(
-                builder, c, shape, lambda n, level: a.item(add(starts[n], level)), right, beside
-            )
+            reads = [a.row(start, depth) for start in sources(row, shape[0])]
+            sums = _sum_products(builder, c, shape, lambda n, level: reads[n](level), right, beside)
             for number, vectors in enumerate(sums):
                 pair = c_pairs.item(add(add(c_first, row), I64(number)))
                 _add_to(builder, c, add(_target(builder, pair), c_shift), vectors)
@@ -270,6 +268,7 @@ def _sum_products(
     if isinstance(depth, int):
         for level in range(depth):
             accumulate(I64(level))
+            keep_rolled(builder)
     elif height < TILE_ROWS:
         loop(I64(0), depth, 1, None)
     else:

@@ -65,11 +65,34 @@ class Buffer:
         self.lanes = _VECTOR_BYTES * 8 // self.dtype.bitwidth
 
     def pointer(self, offset: Any, width: int = 1) -> Any:
+        if self._context.enable_boundscheck:
+            self._check_bounds(offset, width)
+        return self._builder.gep(self.data, [offset], inbounds=True)
+
+    def _check_bounds(self, offset: Any, width: int) -> None:
+        """Numba's own check has four branches, and would make the tiles very slow to compile."""
+        builder, function = self._builder, self._builder.function
+        if not hasattr(function, "out_of_bounds"):
+            function.out_of_bounds = builder.append_basic_block("out_of_bounds")
+            with builder.goto_block(function.out_of_bounds):
+                self._context.call_conv.return_user_exc(builder, IndexError, ("out of bounds",))
+        room = builder.sub(builder.sub(self._array.nitems, I64(width)), offset)
+        inside = builder.append_basic_block("in_bounds")
+        is_inside = builder.icmp_signed(">=", builder.or_(offset, room), I64(0))
+        builder.cbranch(is_inside, inside, function.out_of_bounds)
+        builder.position_at_end(inside)
+
+    def row(self, offset: Any, length: Any) -> Callable[[Any], Any]:
+        """A reader of the values from `offset` on, through an address in a register of its own.
+
+        LLVM would index one shared address, which splits each instruction in two on Intel.
+        """
         builder = self._builder
         if self._context.enable_boundscheck:
-            for index in (offset, builder.add(offset, I64(width - 1))):
-                cgutils.do_boundscheck(self._context, builder, index, self._array.nitems)
-        return builder.gep(self.data, [offset], inbounds=True)
+            self._check_bounds(builder.add(offset, builder.sub(length, I64(1))), 1)
+        start = self.pointer(offset)
+        hidden = builder.asm(ir.FunctionType(start.type, [start.type]), "", "=r,0", [start], False)
+        return lambda place: builder.load(builder.gep(hidden, [place], inbounds=True))
 
     def item(self, offset: Any) -> Any:
         return self._builder.load(self.pointer(offset))
@@ -176,23 +199,31 @@ def transpose_square(
         source, source_start, source_pitch, target, target_start, target_pitch = buffered(
             context, builder, signature, values
         )
-        lanes, half = source.lanes, source.lanes // 2
-        rows = [
-            source.load(builder.add(source_start, builder.mul(source_pitch, I64(row))), lanes)
-            for row in range(lanes)
-        ]
-        zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
-        masks = [ir.Constant(ir.VectorType(_I32, lanes), zipped[n : n + lanes]) for n in (0, lanes)]
-        # Each perfect shuffle moves one bit of the row's number into the lane's.
-        for _ in range(lanes.bit_length() - 1):
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [builder.shuffle_vector(*pair, mask) for pair in pairs for mask in masks]
-        for row, vector in enumerate(rows):
+        for row, vector in enumerate(load_columns(builder, source, source_start, source_pitch)):
             target.store(vector, builder.add(target_start, builder.mul(target_pitch, I64(row))))
         return context.get_dummy_value()
 
     layout = source, source_start, source_pitch, target, target_start, target_pitch
     return void_signature(*layout), generate
+
+
+def load_columns(builder: Any, array: Buffer, start: Any, pitch: Any) -> list[Any]:
+    """The columns of a square with a vector in each row."""
+    lanes, half = array.lanes, array.lanes // 2
+    rows = [array.load(builder.add(start, builder.mul(pitch, I64(n))), lanes) for n in range(lanes)]
+    # Each round moves one bit of the row's number into the lane's.
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [vector for pair in pairs for vector in interleaved(builder, *pair)]
+    return rows
+
+
+def interleaved(builder: Any, even: Any, odd: Any) -> list[Any]:
+    """Two vectors that take their lanes from these two in turn."""
+    lanes = even.type.count
+    order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+    masks = (ir.Constant(ir.VectorType(_I32, lanes), order[n : n + lanes]) for n in (0, lanes))
+    return [builder.shuffle_vector(even, odd, mask) for mask in masks]
 
 
 @contextlib.contextmanager

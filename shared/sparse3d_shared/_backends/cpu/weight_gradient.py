@@ -131,9 +131,7 @@ def _weight_gradient_kernel(precision: str) -> Any:
             end = args.rows * (part + 1) // args.ranges
             for first in range(args.rows * part // args.ranges, end, _STRETCH):
                 rows = min(_STRETCH, end - first)
-                collect_pairs(
-                    args.table, taps, first_tap, end_tap, first, rows, 1, lists, args.table[:0]
-                )
+                collect_pairs(args.table, taps, first_tap, end_tap, first, rows, 1, lists)
                 for group in range(groups):
                     for row in range(rows):
                         target = ((first + row) * groups + group) * group_out
