@@ -1,9 +1,15 @@
 """Between MLX and NumPy. MLX's memory is unified, so views work on a GPU too."""
 
+import math
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
+
+from sparse3d_shared._backends.cpu.memory import CACHE_LINE
+
+# Smaller outputs gain nothing, and larger ones do not fit on one of MLX's axes.
+_ALIGNED_SIZES = range(1 << 16, (1 << 31) - CACHE_LINE)
 
 
 def is_traced(*arrays: mx.array | None) -> bool:
@@ -40,5 +46,13 @@ def from_numpy(array: np.ndarray) -> mx.array:
 
 def new_output(shape: Sequence[int], dtype: mx.Dtype) -> tuple[mx.array, np.ndarray]:
     """A fresh contiguous array, and a view through which a kernel fills it with no copy."""
-    array = mx.contiguous(mx.zeros(shape, dtype, stream=mx.cpu), stream=mx.cpu)
+    size, spare = math.prod(shape), CACHE_LINE // dtype.size
+    if size not in _ALIGNED_SIZES:
+        array = mx.contiguous(mx.zeros(shape, dtype, stream=mx.cpu), stream=mx.cpu)
+        return array, to_numpy(array)
+    # On Linux MLX's arrays start within a cache line, so a row's vectors would straddle two.
+    with mx.stream(mx.cpu):
+        padded = mx.contiguous(mx.zeros((size + spare,), dtype))
+        start = -to_numpy(padded).ctypes.data % CACHE_LINE // dtype.size
+        array = padded[start : start + size].reshape(shape)
     return array, to_numpy(array)
