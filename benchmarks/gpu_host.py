@@ -14,6 +14,8 @@ import torch
 
 import sparse3d
 from sparse3d import _backends, _triton
+from sparse3d._arrays.framework import TORCH
+from sparse3d._private import edit_count
 from sparse3d._triton import products
 
 from .gpu_stub import stub_driver
@@ -48,8 +50,12 @@ def main(arguments: list[str] | None = None) -> None:
 
 @contextlib.contextmanager
 def _triton_on_the_cpu() -> Iterator[None]:
-    """Chosen as on a card. The checks on first use pass, since no kernel's result exists."""
+    """Chosen, and its coords watched, as on a card.
+
+    The checks on first use pass, since no kernel's result exists.
+    """
     with (
+        mock.patch.object(type(TORCH), "version", staticmethod(edit_count)),
         mock.patch.object(_triton, "is_interpreting", lambda: True),
         mock.patch("sparse3d._triton.first_run._wrong_plan", return_value=None),
         mock.patch("sparse3d._backends.triton.product_fault", return_value=None),
