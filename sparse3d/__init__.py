@@ -3,6 +3,10 @@
 from sparse3d_shared import BackendWarning, __version__, use_backend
 from sparse3d_shared._core.naming import publish_classes as _publish_classes
 
+from . import checkpoint as checkpoint
+from . import compat as compat
+from . import convert as convert
+from . import data as data
 from . import transformer as transformer
 from ._attention import (
     SparseMultiHeadAttention,

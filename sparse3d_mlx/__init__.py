@@ -3,6 +3,8 @@
 from sparse3d_shared import BackendWarning, __version__, use_backend
 from sparse3d_shared._core.naming import publish_classes as _publish_classes
 
+from . import checkpoint as checkpoint
+from . import convert as convert
 from . import transformer as transformer
 from ._attention import (
     MlxSparseMultiHeadAttention,

@@ -39,3 +39,14 @@ def test_wheel(tmp_path):
     output = run_python(script, cwd=site, SPARSE3D_BACKEND="portable")
     assert output.startswith("torch.Size([8, 5])")
     assert output.count(str(site)) == 2
+
+
+@pytest.mark.parametrize("package", ["sparse3d", "sparse3d_mlx"])
+def test_a_plain_import_brings_every_public_submodule(package):
+    pytest.importorskip("mlx" if package.endswith("mlx") else "torch")
+    script = f"""
+        import pkgutil, {package} as package
+        names = [each.name for each in pkgutil.iter_modules(package.__path__)]
+        print([name for name in names if name[0] != "_" and not hasattr(package, name)])
+    """
+    assert run_python(script).strip() in ("[]", "['inner']")  # Only pickles need that one.
