@@ -15,6 +15,7 @@ from .memory import CACHE_LINE
 from .pairs import SOURCE_MASK
 from .vectors import (
     I64,
+    IS_ARM,
     REGISTERS,
     TILE_ROWS,
     TILE_UNROLL,
@@ -268,7 +269,8 @@ def _sum_products(
     if isinstance(depth, int):
         for level in range(depth):
             accumulate(I64(level))
-            keep_rolled(builder)
+            if not IS_ARM:  # There the barrier makes LLVM spill the resident weights.
+                keep_rolled(builder)
     elif height < TILE_ROWS:
         loop(I64(0), depth, 1, None)
     else:
