@@ -24,7 +24,7 @@ from sparse3d_shared._ops.convolution import (
 from ._arrays.framework import TORCH
 from ._autograd.products import gather_multiply, is_autocasting
 from ._backends import backend_for
-from ._compile.operators import submanifold_product
+from ._compile.operators import cross_product, submanifold_product
 from ._compile.tracing import is_traced, untraced
 from ._layer import Layer
 from ._private import is_plain_call
@@ -59,10 +59,12 @@ def sparse_inverse_conv3d(
     *,
     groups: int = 1,
     site_rule: str = "covering",
+    padding: Size | None = None,
+    onto: SparseTensor | torch.Tensor | None = None,
 ) -> SparseTensor:
     """`SparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe(TORCH, "inverse", stride, dilation, None, site_rule, groups)
-    return convolve(x, weight, bias, conv, indice_key)
+    conv = describe(TORCH, "inverse", stride, dilation, padding, site_rule, groups)
+    return convolve(x, weight, bias, conv, indice_key, onto)
 
 
 def sparse_conv_transpose3d(
@@ -76,9 +78,12 @@ def sparse_conv_transpose3d(
     *,
     groups: int = 1,
     onto: SparseTensor | torch.Tensor | None = None,
+    output_padding: Size = 0,
 ) -> SparseTensor:
     """`SparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe(TORCH, "transposed", stride, dilation, padding, groups=groups)
+    conv = describe(
+        TORCH, "transposed", stride, dilation, padding, groups=groups, output_padding=output_padding
+    )
     return convolve(x, weight, bias, conv, indice_key, onto)
 
 
@@ -100,9 +105,11 @@ def convolve(
         return _convolve_eagerly(x, weight, bias, conv, indice_key, onto)
     if not (is_traced() and _fits_in_graph(conv, indice_key, onto)):
         return _convolve_between_graphs(x, weight, bias, conv, indice_key, onto)
-    operands, kernel = checked_operands(x, weight, bias, conv), [int(n) for n in weight.shape[1:4]]
+    operands = checked_operands(x, weight, bias, conv)
+    kernel = [int(n) for n in conv.cross or weight.shape[1:-1]]
     where = x._coordinates.traced_coords, kernel, list(conv.dilation)
-    return x._with_feats(submanifold_product(*operands, *where, conv.kind == "inverse"))
+    product = submanifold_product if conv.cross is None else cross_product
+    return x._with_feats(product(*operands, *where, conv.kind == "inverse"))
 
 
 def _fits_in_graph(conv: Convolution, indice_key: Hashable, onto: Any) -> bool:
@@ -120,7 +127,7 @@ def _convolve_eagerly(
 ) -> SparseTensor:
     feats, grouped, bias = checked_operands(x, weight, bias, conv)
     backend = backend_for(feats)
-    plan = plan_convolution(x, conv, weight.shape[1:4], backend.search, indice_key, onto)
+    plan = plan_convolution(x, conv, weight.shape[1:-1], backend.search, indice_key, onto)
     return plan.output(x, gather_multiply(feats, grouped, bias, plan.neighbours, backend))
 
 
@@ -188,6 +195,8 @@ class SparseConv3d(ConvBase[SparseTensor], _Convolution):
         groups: Independent groups of channels. `weight` is (C_out, Kx, Ky, Kz, C_in / groups).
         site_rule: "covering", as above, or "minkowski" for MinkowskiEngine's geometry: the sites
             are `floor(coords / stride)`, and the default padding is 0 on even axes.
+        kernel_shape: "box", or "cross" for only the taps on the lines through the centre of an odd
+            kernel. `weight` is then (C_out, taps, C_in / groups), with the taps in the box's order.
     """
 
 
@@ -197,6 +206,9 @@ class SparseInverseConv3d(InverseConvBase[SparseTensor], _Convolution):
     Per axis, `y[o * stride - padding + k * dilation] += x[o] @ weight[:, k, :]`, then the bias.
     The kernel size, stride and dilation must be that layer's, and the padding is taken from it.
     With stride 1 the sites stay, unless `indice_key` names a layer that changed them.
+
+    Called with `onto`, the layer is read at those finer sites instead. That needs no link, so it
+    works after pruning.
 
     Args:
         in_channels: C_in.
@@ -208,6 +220,8 @@ class SparseInverseConv3d(InverseConvBase[SparseTensor], _Convolution):
         indice_key: If given, the layer that is undone must have the same one.
         groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
         site_rule: Whose default padding applies where the sites stay; see `SparseConv3d`.
+        kernel_shape: "box" or "cross", as in the layer that is undone.
+        padding: That layer's, for when `x` has no link to take it from. Default: as in that layer.
     """
 
 
@@ -228,4 +242,7 @@ class SparseConvTranspose3d(TransposedConvBase[SparseTensor], _Convolution):
         bias: Whether to add a learned (C_out,) `bias`.
         indice_key: A name that the matching inverse layer can check.
         groups: Independent groups of channels. `weight` is (C_in, Kx, Ky, Kz, C_out / groups).
+        kernel_shape: "box" or "cross"; see `SparseConv3d`.
+        output_padding: Cells added at the far end of the dense output shape, as in PyTorch. Without
+            a declared extent nothing is clipped, so it changes nothing.
     """

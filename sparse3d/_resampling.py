@@ -15,11 +15,11 @@ class SparseDownsample(DownsampleBase[SparseTensor], Weightless):
     """Merges the voxels present in each block into the voxel `coords // factor`.
 
     The output is sorted, and no border voxel is dropped: a declared extent becomes
-    `ceil(extent / factor)`. Its cache entry `"subdivision"` is the bool (M, factor^3) mask of the
-    children present, in the slots `x + factor * y + factor^2 * z`.
+    `ceil(extent / factor)`. Its cache entry `"subdivision"` is the bool (M, factor^D) mask of the
+    children present, in the slots `x + factor * y + factor^2 * z` in 3D.
 
     Args:
-        factor: The side of a block: an int or three.
+        factor: The side of a block: an int, or one for each axis.
         mode: "mean" or "max".
     """
 
@@ -28,11 +28,11 @@ class SparseUpsample(UpsampleBase[SparseTensor], Weightless):
     """Copies each voxel's features to its children.
 
     After a `SparseDownsample` of the same factor it restores that layer's input sites, in their
-    order, and ignores `subdivision`. Otherwise `subdivision`, a bool (M, factor^3) array or tensor
+    order, and ignores `subdivision`. Otherwise `subdivision`, a bool (M, factor^D) array or tensor
     on the sites of `x`, chooses the children. They come by parent and then by slot, with no link.
 
     Args:
-        factor: The side of a block: an int or three.
+        factor: The side of a block: an int, or one for each axis.
     """
 
 
@@ -43,16 +43,16 @@ class SparseSpatial2Channel(Spatial2ChannelBase[SparseTensor], Weightless):
     of `SparseDownsample`.
 
     Args:
-        factor: The side of a block: an int or three.
+        factor: The side of a block: an int, or one for each axis.
     """
 
 
 class SparseChannel2Spatial(Channel2SpatialBase[SparseTensor], Weightless):
-    """Gives each child the `C / factor^3` channels of its slot, undoing `SparseSpatial2Channel`.
+    """Gives each child the `C / factor^D` channels of its slot, undoing `SparseSpatial2Channel`.
 
     After that layer it restores the input sites. Otherwise it takes `subdivision` as
     `SparseUpsample` does.
 
     Args:
-        factor: The side of a block: an int or three.
+        factor: The side of a block: an int, or one for each axis.
     """

@@ -47,13 +47,13 @@ def sparse_add(x: SparseTensor, y: SparseTensor) -> SparseTensor:
 
 
 def sparse_lookup(x: SparseTensor, coords: torch.Tensor) -> torch.Tensor:
-    """The int64 row of `x` at each (batch, x, y, z) row of `coords`, or -1."""
+    """The int64 row of `x` at each (batch, *axes) row of `coords`, or -1."""
     SparseTensor._check_instance("x", x)
     return sets.lookup(x, coords)
 
 
 def sparse_sort(x: SparseTensor) -> SparseTensor:
-    """The tensor with its rows sorted by (batch, x, y, z).
+    """The tensor with its rows sorted by (batch, *axes).
 
     If that moves a row, the result has no link.
     """

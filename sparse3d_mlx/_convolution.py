@@ -54,10 +54,12 @@ def mlx_sparse_inverse_conv3d(
     *,
     groups: int = 1,
     site_rule: str = "covering",
+    padding: Size | None = None,
+    onto: MlxSparseTensor | mx.array | None = None,
 ) -> MlxSparseTensor:
     """`MlxSparseInverseConv3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe(MLX, "inverse", stride, dilation, None, site_rule, groups)
-    return convolve(x, weight, bias, conv, indice_key)
+    conv = describe(MLX, "inverse", stride, dilation, padding, site_rule, groups)
+    return convolve(x, weight, bias, conv, indice_key, onto)
 
 
 def mlx_sparse_conv_transpose3d(
@@ -71,9 +73,12 @@ def mlx_sparse_conv_transpose3d(
     *,
     groups: int = 1,
     onto: MlxSparseTensor | mx.array | None = None,
+    output_padding: Size = 0,
 ) -> MlxSparseTensor:
     """`MlxSparseConvTranspose3d` with a given (C_in, Kx, Ky, Kz, C_out / groups) weight."""
-    conv = describe(MLX, "transposed", stride, dilation, padding, groups=groups)
+    conv = describe(
+        MLX, "transposed", stride, dilation, padding, groups=groups, output_padding=output_padding
+    )
     return convolve(x, weight, bias, conv, indice_key, onto)
 
 
@@ -95,7 +100,7 @@ def convolve(
     feats = x.feats
     grouped = grouped_weight(x, feats, weight, bias, conv)
     backend = backend_for(feats, grouped, bias)
-    plan = plan_convolution(x, conv, weight.shape[1:4], backend.search, indice_key, onto)
+    plan = plan_convolution(x, conv, weight.shape[1:-1], backend.search, indice_key, onto)
     return plan.output(x, gather_multiply(feats, grouped, bias, plan.neighbours, backend))
 
 

@@ -33,7 +33,7 @@ def mlx_sparse_add(x: MlxSparseTensor, y: MlxSparseTensor) -> MlxSparseTensor:
 
 
 def mlx_sparse_lookup(x: MlxSparseTensor, coords: mx.array) -> mx.array:
-    """The int64 row of `x` at each (batch, x, y, z) row of `coords`, or -1.
+    """The int64 row of `x` at each (batch, *axes) row of `coords`, or -1.
 
     See `sparse3d.sparse_lookup`.
     """
@@ -42,6 +42,6 @@ def mlx_sparse_lookup(x: MlxSparseTensor, coords: mx.array) -> mx.array:
 
 
 def mlx_sparse_sort(x: MlxSparseTensor) -> MlxSparseTensor:
-    """The tensor with its rows sorted by (batch, x, y, z). See `sparse3d.sparse_sort`."""
+    """The tensor with its rows sorted by (batch, *axes). See `sparse3d.sparse_sort`."""
     MlxSparseTensor._check_instance("x", x)
     return sets.sort(x, reduce_rows)

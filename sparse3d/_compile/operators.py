@@ -14,7 +14,7 @@ from sparse3d_shared._backends.derivatives import (
     pull_back_product,
     pull_back_weight_gradient,
 )
-from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry, tap_count
 from sparse3d_shared._geometry.neighbours import NeighbourMap
 from sparse3d_shared._geometry.sites import SiteSet
 
@@ -59,7 +59,9 @@ class Products:
 
 
 def define_convolution(
-    prefix: str, products: Callable[[SiteSet, KernelGeometry, torch.Tensor], Products]
+    prefix: str,
+    products: Callable[[SiteSet, KernelGeometry, torch.Tensor], Products],
+    is_cross: bool = False,
 ) -> Operator:
     """Register a pair of operators, and return the convolution that calls them.
 
@@ -67,12 +69,16 @@ def define_convolution(
     (G, C_out / G, K, C_in / G) weight. `backwards` asks for the adjoint.
     """
 
-    def plan(feats: torch.Tensor, coords: torch.Tensor, *sizes: list[int]) -> Products:
+    def plan(
+        feats: torch.Tensor, coords: torch.Tensor, kernel: list[int], dilation: list[int]
+    ) -> Products:
         _refuse_cuda_graph(feats)
-        sites = sites_of(coords)
+        sites = sites_of(coords, len(kernel))
+        if sites.axes != len(kernel):
+            raise ValueError(f"The kernel is {len(kernel)}D but coords is {sites.axes}D.")
         if len(feats) != len(sites):
             raise ValueError(f"feats has {len(feats)} rows but coords has {len(sites)}.")
-        return products(sites, KernelGeometry.submanifold(*sizes), feats)
+        return products(sites, KernelGeometry.submanifold(kernel, dilation, is_cross), feats)
 
     @torch.library.custom_op(f"sparse3d::{prefix}gather_multiply", **_OPTIONS, schema=_PRODUCT)
     def product(feats: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -93,7 +99,7 @@ def define_convolution(
     product.register_autograd(
         functools.partial(_product_backward, product, weight_gradient), setup_context=_save_product
     )
-    weight_gradient.register_fake(_weight_gradient_shape)
+    weight_gradient.register_fake(functools.partial(_weight_gradient_shape, is_cross))
     weight_gradient.register_autograd(
         functools.partial(_weight_gradient_backward, product), setup_context=_save_weight_gradient
     )
@@ -145,10 +151,12 @@ def _product_shape(feats: torch.Tensor, weight: torch.Tensor, *_: Any) -> torch.
     return feats.new_empty((feats.shape[0], weight.shape[0] * weight.shape[1]))
 
 
-def _weight_gradient_shape(outputs: torch.Tensor, inputs: torch.Tensor, *rest: Any) -> torch.Tensor:
-    _, (x, y, z), _, groups = rest
+def _weight_gradient_shape(
+    is_cross: bool, outputs: torch.Tensor, inputs: torch.Tensor, *rest: Any
+) -> torch.Tensor:
+    _, kernel, _, groups = rest
     return inputs.new_empty(
-        (groups, outputs.shape[1] // groups, x * y * z, inputs.shape[1] // groups)
+        (groups, outputs.shape[1] // groups, tap_count(kernel, is_cross), inputs.shape[1] // groups)
     )
 
 
@@ -188,3 +196,4 @@ def _weight_gradient_backward(
 
 
 submanifold_product = define_convolution("", Products)
+cross_product = define_convolution("cross_", Products, is_cross=True)

@@ -40,17 +40,17 @@ def snapshot_of(coords: torch.Tensor) -> torch.Tensor:
 
     It is flat, so coords that a graph later writes into the same buffer are not taken for it.
     """
-    sites = sites_of(coords)
+    sites = sites_of(coords, coords.shape[-1] - 1)
     snapshot = TORCH.from_plan(sites.ops.copy(sites.coords.reshape(-1)), coords)
     _snapshots[snapshot.untyped_storage()] = sites
     return snapshot
 
 
-def sites_of(coords: torch.Tensor) -> SiteSet:
+def sites_of(coords: torch.Tensor, axes: int) -> SiteSet:
     """The site set of a snapshot, a sparse tensor or a recent call, else a new one."""
     if coords.ndim == 1:  # A hook on saved tensors may have moved the snapshot.
         known = _snapshots.get(coords.untyped_storage())
-        return sites_of(coords.view(-1, 4)) if known is None else known
+        return sites_of(coords.view(-1, 1 + axes), axes) if known is None else known
     coordinates, storage = coordinates_of(coords), coords.untyped_storage()
     sites, ops = _recent.get(storage), TORCH.plan_ops(coords)
     if coordinates is not None and coordinates.has_sites:

@@ -63,7 +63,7 @@ class FusedConvolution(FusedLayer):
             return convolve(x, weight, bias, conv, indice_key, onto)
         sources, weights = found
         backend = backend_for(sources[0].array)
-        plan = plan_convolution(x, conv, weight.shape[1:4], backend.search, indice_key, onto)
+        plan = plan_convolution(x, conv, weight.shape[1:-1], backend.search, indice_key, onto)
         product = Product(self, Operands(sources, weights, plan.neighbours, backend))
         return plan.output(x, stand_in(product.settled(current_call.get() is not None)))
 

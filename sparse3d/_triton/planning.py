@@ -1,14 +1,17 @@
 """Keys, strided output sites and neighbour search on the device.
 
-Each gives exactly what the shared layer's planner does.
+Each gives exactly what the shared layer's planner does. Kernels take a scalar for each of the axes
+(w, x, y, z). Sites with fewer have the last ones, and the code for the others is compiled out.
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 import triton
 import triton.language as tl
 
+from sparse3d_shared._core.checks import MAX_AXES
 from sparse3d_shared._core.plan_ops import Survey
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.keys import Box, SiteIndex
@@ -24,9 +27,17 @@ _SURVEY_PROGRAMS, _SURVEY_ROWS = 128, 2048
 
 
 def survey(coords: torch.Tensor) -> Survey:
-    count = len(coords)
-    found = coords.new_empty((min(_SURVEY_PROGRAMS, ceil_div(count, _SURVEY_ROWS)), 3, 4))
-    launch(_survey, len(found), coords.contiguous(), found, count, ROWS=_SURVEY_ROWS, num_warps=8)
+    count, width = coords.shape
+    found = coords.new_empty((min(_SURVEY_PROGRAMS, ceil_div(count, _SURVEY_ROWS)), 3, width))
+    launch(
+        _survey,
+        len(found),
+        *(coords.contiguous(), found, count),
+        WIDTH=width,
+        LANES=1 << (width - 1).bit_length(),
+        ROWS=_SURVEY_ROWS,
+        num_warps=8,
+    )
     inverted_lows, highs, disorder = found.cpu().numpy().max(0)
     return Survey((~inverted_lows).tolist(), highs.tolist(), not disorder[0])
 
@@ -34,19 +45,37 @@ def survey(coords: torch.Tensor) -> Survey:
 def keys(box: Box, coords: torch.Tensor) -> torch.Tensor:
     count, coords = len(coords), coords.contiguous()
     out = coords.new_empty(count, dtype=torch.int64)
-    launch(_keys, ceil_div(count, _BLOCK), coords, out, count, *_frame(box), BLOCK=_BLOCK)
+    launch(
+        _keys,
+        ceil_div(count, _BLOCK),
+        coords,
+        out,
+        count,
+        *_frame(box),
+        AXES=len(box.sizes) - 1,
+        BLOCK=_BLOCK,
+    )
     return out
 
 
 def coords(box: Box, keys: torch.Tensor) -> torch.Tensor:
     count, keys = len(keys), keys.contiguous()
-    out = keys.new_empty((count, 4), dtype=torch.int32)
-    launch(_coords, ceil_div(count, _BLOCK), keys, out, count, *_frame(box), BLOCK=_BLOCK)
+    out = keys.new_empty((count, len(box.sizes)), dtype=torch.int32)
+    launch(
+        _coords,
+        ceil_div(count, _BLOCK),
+        keys,
+        out,
+        count,
+        *_frame(box),
+        AXES=len(box.sizes) - 1,
+        BLOCK=_BLOCK,
+    )
     return out
 
 
 def covering_keys(box: Box, coords: torch.Tensor, geometry: KernelGeometry) -> torch.Tensor:
-    """The ascending keys of the cells of `box` whose window holds one of `coords`."""
+    """The ascending keys of the cells of `box` whose box-shaped window holds one of `coords`."""
     axes = geometry.axes()
     per_row = math.prod(ceil_div(k, s) if d == 1 else k for k, s, _, d in axes)
     origins = [low * s - p for low, (_, s, p, _) in zip(box.lows[1:], axes, strict=True)]
@@ -57,8 +86,10 @@ def covering_keys(box: Box, coords: torch.Tensor, geometry: KernelGeometry) -> t
         launch(
             _propose,
             ceil_div(count + 1, _BLOCK),
-            *(rows, marks, listed, int(marking), count, *origins, *box.sizes[1:], box.volume),
-            *(*geometry.kernel, *geometry.stride, *geometry.dilation),
+            *(rows, marks, listed, int(marking), count),
+            *(*_padded(origins, 0), *_padded(box.sizes[1:]), box.volume),
+            *(*_padded(geometry.kernel), *_padded(geometry.stride), *_padded(geometry.dilation)),
+            AXES=len(axes),
             PER_ROW=per_row,
             BLOCK=_BLOCK,
         )
@@ -81,8 +112,7 @@ def search(sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> 
     # The interpreter's sets are planned on the host, and `as_tensor` shares their memory.
     source_keys, target_coords = _tensor(sources.keys), _tensor(targets.coords).contiguous()
     entries = target_coords.new_empty((len(target_coords), geometry.taps))
-    # Undilated z taps are consecutive keys, so one search serves them all.
-    run = geometry.kernel[2] if geometry.dilation[2] == 1 else 1
+    run = geometry.run
     runs = geometry.taps // run
     origins = (low + p for low, p in zip(sources.box.lows[1:], geometry.padding, strict=True))
     launch(
@@ -100,11 +130,14 @@ def search(sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> 
         len(entries),
         run,
         runs,
-        *geometry.kernel[1:],
-        *geometry.stride,
-        *geometry.dilation,
-        *origins,
-        *sources.box.sizes,
+        *_padded(geometry.kernel),
+        *_padded(geometry.stride),
+        *_padded(geometry.dilation),
+        *_padded(origins, 0),
+        sources.box.sizes[0],
+        *_padded(sources.box.sizes[1:]),
+        AXES=len(geometry.kernel),
+        IS_CROSS=geometry.is_cross,
         BLOCK=_BLOCK,
     )
     return entries
@@ -124,7 +157,11 @@ def _tensor(array: object) -> torch.Tensor:
 
 
 def _frame(box: Box) -> tuple[int, ...]:
-    return *box.lows[1:], *box.sizes[1:]
+    return *_padded(box.lows[1:], 0), *_padded(box.sizes[1:])
+
+
+def _padded(values: Iterable[int], filler: int = 1) -> tuple[int, ...]:
+    return ((filler,) * MAX_AXES + tuple(values))[-MAX_AXES:]
 
 
 @triton.jit
@@ -133,30 +170,38 @@ def _items(BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _column(coords: tl.tensor, rows: tl.tensor, column: tl.constexpr, live: tl.tensor) -> tl.tensor:
-    return tl.load(coords + rows * 4 + column, live, 0).to(tl.int64)
+def _column(sites: tl.tensor, column: tl.constexpr, live: tl.tensor) -> tl.tensor:
+    return tl.load(sites + column, live, 0).to(tl.int64)
 
 
 @kernel
-def _survey(coords: tl.tensor, found: tl.tensor, count: tl.int64, ROWS: tl.constexpr) -> None:
+def _survey(
+    coords: tl.tensor,
+    found: tl.tensor,
+    count: tl.int64,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     """A program's inverted lows, its highs, and whether a row fails to exceed the one before."""
-    column = tl.arange(0, 4)
-    inverted_lows = tl.full((4,), -(2**31), tl.int32)
+    lane = tl.arange(0, LANES)
+    column = lane if LANES == WIDTH else tl.minimum(lane, WIDTH - 1)  # Spare lanes repeat the last.
+    inverted_lows = tl.full((LANES,), -(2**31), tl.int32)
     highs, disorder = inverted_lows, 0
     for block in range(tl.program_id(0), tl.cdiv(count, ROWS).to(tl.int32), tl.num_programs(0)):
         rows = tl.minimum(tl.arange(0, ROWS).to(tl.int64) + block * ROWS, count - 1)
-        sites = tl.load(coords + rows[:, None] * 4 + column[None, :])
-        before = tl.load(coords + tl.maximum(rows - 1, 0)[:, None] * 4 + column[None, :])
-        # Each column outweighs all later ones, so the first that differs gives the sign.
+        sites = tl.load(coords + rows[:, None] * WIDTH + column[None, :])
+        before = tl.load(coords + tl.maximum(rows - 1, 0)[:, None] * WIDTH + column[None, :])
+        # Each lane outweighs all later ones, so the first that differs gives the sign.
         signs = (sites > before).to(tl.int32) - (sites < before).to(tl.int32)
-        falls = (tl.sum(signs << (3 - column)[None, :], 1) <= 0) & (rows > 0)
+        falls = (tl.sum(signs << (LANES - 1 - lane)[None, :], 1) <= 0) & (rows > 0)
         disorder |= tl.max(falls.to(tl.int32), 0)
         inverted_lows = tl.maximum(inverted_lows, tl.min(sites, 0) ^ -1)
         highs = tl.maximum(highs, tl.max(sites, 0))
-    found += tl.program_id(0) * 12 + column
-    tl.store(found, inverted_lows)
-    tl.store(found + 4, highs)
-    tl.store(found + 8, disorder)
+    found += tl.program_id(0) * 3 * WIDTH + lane
+    tl.store(found, inverted_lows, lane < WIDTH)
+    tl.store(found + WIDTH, highs, lane < WIDTH)
+    tl.store(found + 2 * WIDTH, disorder, lane < WIDTH)
 
 
 @kernel
@@ -164,19 +209,37 @@ def _keys(
     coords: tl.tensor,
     out: tl.tensor,
     count: tl.int64,
+    low_w: tl.int64,
     low_x: tl.int64,
     low_y: tl.int64,
     low_z: tl.int64,
+    size_w: tl.int64,
     size_x: tl.int64,
     size_y: tl.int64,
     size_z: tl.int64,
+    AXES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     rows = _items(BLOCK)
-    live = rows < count
-    key = _column(coords, rows, 0, live) * size_x + _column(coords, rows, 1, live) - low_x
-    key = key * size_y + _column(coords, rows, 2, live) - low_y
-    tl.store(out + rows, key * size_z + _column(coords, rows, 3, live) - low_z, live)
+    live, sites = rows < count, coords + rows * (1 + AXES)
+    key = _column(sites, 0, live)
+    if AXES > 3:
+        key = key * size_w + _column(sites, AXES - 3, live) - low_w
+    if AXES > 2:
+        key = key * size_x + _column(sites, AXES - 2, live) - low_x
+    if AXES > 1:
+        key = key * size_y + _column(sites, AXES - 1, live) - low_y
+    tl.store(out + rows, key * size_z + _column(sites, AXES, live) - low_z, live)
+
+
+@triton.jit
+def _store_cell(
+    out: tl.tensor, key: tl.tensor, low: tl.tensor, size: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """Stores the cell along the key's last axis, and returns the key of the axes before it."""
+    rest = key // size
+    tl.store(out, (key - rest * size + low).to(tl.int32), live)
+    return rest
 
 
 @kernel
@@ -184,24 +247,27 @@ def _coords(
     keys: tl.tensor,
     out: tl.tensor,
     count: tl.int64,
+    low_w: tl.int64,
     low_x: tl.int64,
     low_y: tl.int64,
     low_z: tl.int64,
+    size_w: tl.int64,
     size_x: tl.int64,
     size_y: tl.int64,
     size_z: tl.int64,
+    AXES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     rows = _items(BLOCK)
-    live = rows < count
-    key = tl.load(keys + rows, live, 0)
-    line = key // size_z
-    plane = line // size_y
-    sample = plane // size_x
-    tl.store(out + rows * 4, sample.to(tl.int32), live)
-    tl.store(out + rows * 4 + 1, (plane - sample * size_x + low_x).to(tl.int32), live)
-    tl.store(out + rows * 4 + 2, (line - plane * size_y + low_y).to(tl.int32), live)
-    tl.store(out + rows * 4 + 3, (key - line * size_z + low_z).to(tl.int32), live)
+    live, sites = rows < count, out + rows * (1 + AXES)
+    key = _store_cell(sites + AXES, tl.load(keys + rows, live, 0), low_z, size_z, live)
+    if AXES > 1:
+        key = _store_cell(sites + (AXES - 1), key, low_y, size_y, live)
+    if AXES > 2:
+        key = _store_cell(sites + (AXES - 2), key, low_x, size_x, live)
+    if AXES > 3:
+        key = _store_cell(sites + (AXES - 3), key, low_w, size_w, live)
+    tl.store(sites, key.to(tl.int32), live)
 
 
 @kernel
@@ -242,40 +308,62 @@ def _propose(
     listed: tl.tensor,
     marking: tl.int32,
     count: tl.int64,
+    origin_w: tl.int64,
     origin_x: tl.int64,
     origin_y: tl.int64,
     origin_z: tl.int64,
+    size_w: tl.int64,
     size_x: tl.int64,
     size_y: tl.int64,
     size_z: tl.int64,
     volume: tl.int64,
+    TAPS_W: tl.constexpr,
     TAPS_X: tl.constexpr,
     TAPS_Y: tl.constexpr,
     TAPS_Z: tl.constexpr,
+    STRIDE_W: tl.constexpr,
     STRIDE_X: tl.constexpr,
     STRIDE_Y: tl.constexpr,
     STRIDE_Z: tl.constexpr,
+    DILATION_W: tl.constexpr,
     DILATION_X: tl.constexpr,
     DILATION_Y: tl.constexpr,
     DILATION_Z: tl.constexpr,
+    AXES: tl.constexpr,
     PER_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Marks each candidate's key, or lists it: `volume` for none, and once more at the end."""
     items = _items(BLOCK)
-    live, rows = items < count, items // PER_ROW
-    x = _column(coords, rows, 1, live) - origin_x
-    y = _column(coords, rows, 2, live) - origin_y
-    z = _column(coords, rows, 3, live) - origin_z
-    z, choices = _output(z, items % PER_ROW, size_z, TAPS_Z, STRIDE_Z, DILATION_Z)
-    y, choices = _output(y, choices, size_y, TAPS_Y, STRIDE_Y, DILATION_Y)
-    x, choices = _output(x, choices, size_x, TAPS_X, STRIDE_X, DILATION_X)
-    key = ((_column(coords, rows, 0, live) * size_x + x) * size_y + y) * size_z + z
-    exists = live & (x >= 0) & (y >= 0) & (z >= 0)
+    live, sites = items < count, coords + items // PER_ROW * (1 + AXES)
+    key, exists, choices = _column(sites, 0, live), live, items % PER_ROW
+    if AXES > 3:
+        w = _column(sites, AXES - 3, live) - origin_w
+        w, choices = _output(w, choices, size_w, TAPS_W, STRIDE_W, DILATION_W)
+        key, exists = key * size_w + w, exists & (w >= 0)
+    if AXES > 2:
+        x = _column(sites, AXES - 2, live) - origin_x
+        x, choices = _output(x, choices, size_x, TAPS_X, STRIDE_X, DILATION_X)
+        key, exists = key * size_x + x, exists & (x >= 0)
+    if AXES > 1:
+        y = _column(sites, AXES - 1, live) - origin_y
+        y, choices = _output(y, choices, size_y, TAPS_Y, STRIDE_Y, DILATION_Y)
+        key, exists = key * size_y + y, exists & (y >= 0)
+    z = _column(sites, AXES, live) - origin_z
+    z, choices = _output(z, choices, size_z, TAPS_Z, STRIDE_Z, DILATION_Z)
+    key, exists = key * size_z + z, exists & (z >= 0)
     if marking != 0:
         tl.store(marks + key, 1, exists)  # Writers that race all write the same.
     else:
         tl.store(listed + items, tl.where(exists, key, volume), items <= count)
+
+
+@triton.jit
+def _along_arm(from_centre: tl.tensor, nearer: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """A cross's k along one axis. `nearer` taps of later axes lie between it and the centre."""
+    steps, radius = tl.abs(from_centre) - nearer, size // 2
+    steps = tl.where((steps > 0) & (steps <= radius), steps, 0)
+    return radius + tl.where(from_centre < 0, -steps, steps)
 
 
 @kernel
@@ -292,21 +380,29 @@ def _search(
     target_count: tl.int32,
     run: tl.int32,
     runs: tl.int32,
+    kernel_w: tl.int32,
+    kernel_x: tl.int32,
     kernel_y: tl.int32,
     kernel_z: tl.int32,
+    stride_w: tl.int32,
     stride_x: tl.int32,
     stride_y: tl.int32,
     stride_z: tl.int32,
+    dilation_w: tl.int32,
     dilation_x: tl.int32,
     dilation_y: tl.int32,
     dilation_z: tl.int32,
+    origin_w: tl.int64,
     origin_x: tl.int64,
     origin_y: tl.int64,
     origin_z: tl.int64,
     samples: tl.int64,
+    size_w: tl.int64,
     size_x: tl.int64,
     size_y: tl.int64,
     size_z: tl.int64,
+    AXES: tl.constexpr,
+    IS_CROSS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     # A lane takes one run of one target. Targets go in key order, so searches share paths.
@@ -319,13 +415,32 @@ def _search(
     is_listed = place < tl.where(is_ordered, target_count, 0)
     rows = tl.where(is_ordered, tl.load(target_order + place, is_listed, 0), place)
 
-    sample, line = _column(coords, rows, 0, live), tap // kernel_z
-    x = _column(coords, rows, 1, live) * stride_x + (line // kernel_y).to(tl.int64) * dilation_x
-    y = _column(coords, rows, 2, live) * stride_y + (line % kernel_y).to(tl.int64) * dilation_y
-    z = _column(coords, rows, 3, live) * stride_z + (tap % kernel_z).to(tl.int64) * dilation_z
-    x, y, z = x - origin_x, y - origin_y, z - origin_z
-    inside = live & (sample < samples) & (x >= 0) & (x < size_x) & (y >= 0) & (y < size_y)
-    wanted = ((sample * size_x + x) * size_y + y) * size_z + z
+    if IS_CROSS:
+        from_centre = tap - runs // 2
+        k_z = _along_arm(from_centre, 0, kernel_z)
+        k_y = _along_arm(from_centre, kernel_z // 2, kernel_y)
+        k_x = _along_arm(from_centre, kernel_z // 2 + kernel_y // 2, kernel_x)
+        k_w = _along_arm(from_centre, kernel_z // 2 + kernel_y // 2 + kernel_x // 2, kernel_w)
+    else:
+        line = tap // kernel_z
+        plane = line // kernel_y
+        k_z, k_y, k_w = tap % kernel_z, line % kernel_y, plane // kernel_x
+        k_x = plane % kernel_x if AXES > 3 else plane
+
+    sites = coords + rows * (1 + AXES)
+    wanted = _column(sites, 0, live)
+    inside = live & (wanted < samples)
+    if AXES > 3:
+        w = _column(sites, AXES - 3, live) * stride_w + k_w.to(tl.int64) * dilation_w - origin_w
+        wanted, inside = wanted * size_w + w, inside & (w >= 0) & (w < size_w)
+    if AXES > 2:
+        x = _column(sites, AXES - 2, live) * stride_x + k_x.to(tl.int64) * dilation_x - origin_x
+        wanted, inside = wanted * size_x + x, inside & (x >= 0) & (x < size_x)
+    if AXES > 1:
+        y = _column(sites, AXES - 1, live) * stride_y + k_y.to(tl.int64) * dilation_y - origin_y
+        wanted, inside = wanted * size_y + y, inside & (y >= 0) & (y < size_y)
+    z = _column(sites, AXES, live) * stride_z + k_z.to(tl.int64) * dilation_z - origin_z
+    wanted = wanted * size_z + z
 
     rank = tl.zeros((BLOCK,), tl.int32)  # Grows, bit by bit, to the number of smaller keys.
     for halving in range(halvings):

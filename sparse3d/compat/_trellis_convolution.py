@@ -10,7 +10,6 @@ from torch import nn
 
 from sparse3d_shared._core.checks import check_choice
 from sparse3d_shared._core.naming import publish
-from sparse3d_shared._geometry.kernel_geometry import UNIT
 from sparse3d_shared._geometry.sites import Link, SiteSet
 from sparse3d_shared._io.layouts import torchsparse_weight
 from sparse3d_shared._layers.convolution import ConvSettings, initial_bound
@@ -24,7 +23,16 @@ from .._tensors import SparseTensor
 from ._spconv.convolution import SparseConvolution
 from ._spconv.duplicates import convolve_in_graph, distinct, duplicates_of, spread, summed
 
+_UNIT = (1, 1, 1)
 _WEIGHT_KEYS = {"flex_gemm": "weight", "spconv": "conv.weight", "torchsparse": "conv.kernel"}
+
+
+def require_3d(x: SparseTensor) -> None:
+    if (axes := x._coordinates.axes) != 3:
+        raise ValueError(
+            f"TRELLIS's layers are 3D and need coords of shape (N, 4), but x is {axes}D, with "
+            f"(N, {1 + axes}). The columns are (batch, x, y, z)."
+        )
 
 
 class _SpconvWeights(SparseConvolution):
@@ -32,6 +40,7 @@ class _SpconvWeights(SparseConvolution):
 
     def forward(self, x: Any) -> Any:  # type: ignore[override]
         SparseTensor._check_instance("x", x)
+        require_3d(x)
         out = self._unfused(x)
         return out._with_feats(self.fused(out.feats))
 
@@ -83,7 +92,7 @@ class _TorchsparseWeights(Layer, Fusable):
         super().__init__()
         self.kernel_size, shape = layer.kernel_size, layer._weight_shape(inverse=False)
         self._bound, taps = initial_bound(shape), torch.Size(self.kernel_size).numel()
-        if not taps % 2 or (layer.stride, layer.dilation, layer.padding) != (UNIT, UNIT, None):
+        if not taps % 2 or (layer.stride, layer.dilation, layer.padding) != (_UNIT, _UNIT, None):
             raise NotImplementedError(
                 "On the 'torchsparse' backend, stride, dilation, padding and an even kernel_size "
                 "are not supported. Use the 'spconv' backend."
@@ -119,18 +128,20 @@ class ByBackend(native._Convolution):
         check_choice(variable, backend, ["none", *_WEIGHT_KEYS])
         if backend in ("none", "flex_gemm"):
             super()._make_parameters(bias, inverse)
+        elif self.kernel_shape != "box":
+            raise NotImplementedError(f"The {backend!r} backend has only box-shaped kernels.")
         elif backend == "spconv":
             self.conv: _SpconvWeights | _TorchsparseWeights = _SpconvWeights(
                 3,
                 self.in_channels,
                 self.out_channels,
                 self.kernel_size,
-                UNIT if inverse else self.stride,
+                _UNIT if inverse else self.stride,
                 self.padding or 0,
                 self.dilation,
                 self.groups,
                 bias,
-                subm=not inverse and self.stride == UNIT and self.padding is None,
+                subm=not inverse and self.stride == _UNIT and self.padding is None,
                 inverse=inverse,
                 indice_key=self.indice_key,
             )

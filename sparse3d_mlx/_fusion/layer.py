@@ -55,7 +55,7 @@ class FusedConvolution(FusedLayer):
             return convolve(x, weight, bias, conv, indice_key, onto)
         sources = value.sources()
         backend = backend_for(*(source.array for source in sources))
-        plan = plan_convolution(shell, conv, weight.shape[1:4], backend.search, indice_key, onto)
+        plan = plan_convolution(shell, conv, weight.shape[1:-1], backend.search, indice_key, onto)
         product = Product(
             self, Operands(sources, weights, plan.neighbours, backend), (weight, bias)
         )

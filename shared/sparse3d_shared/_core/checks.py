@@ -4,10 +4,11 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-Triple = tuple[int, int, int]
-Size = int | Sequence[int]  # One for all axes, or three.
+Sizes = tuple[int, ...]  # One for each spatial axis.
+Size = int | Sequence[int]  # One for all axes, or one for each.
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+MAX_AXES = 4
 MAX_ROWS = INT32_MAX
 MAX_SAMPLES = 2**20
 MAX_TAPS = 4096
@@ -34,24 +35,53 @@ def checked_int(name: str, value: Any, minimum: int = 1, maximum: int = INT32_MA
     return number
 
 
-def per_axis(name: str, value: Any) -> tuple[Any, Any, Any]:
-    """One value for each of x, y and z, from one value or three."""
+def per_axis(name: str, value: Any, axes: int = 3) -> tuple[Any, ...]:
+    """One value for each axis, from one value or that many."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, (tuple, list)):
-        return value, value, value
-    if len(value) != 3:
-        raise ValueError(f"{name} must be one number or three (x, y, z), got {value!r}.")
-    return value[0], value[1], value[2]
+        return (value,) * axes
+    if len(value) != axes:
+        raise ValueError(
+            f"{name} must be one number, or one for each axis of {axes}D sites; got {value!r}."
+        )
+    return tuple(value)
 
 
-def checked_triple(name: str, value: Any, minimum: int = 1, maximum: int = INT32_MAX) -> Triple:
-    x, y, z = per_axis(name, value)
-    # The usual case comes first, since every call of a layer checks several sizes.
-    if type(x) is type(y) is type(z) is int and minimum <= min(x, y, z) <= max(x, y, z) <= maximum:
-        return x, y, z
-    x, y, z = (checked_int(name, size, minimum, maximum) for size in (x, y, z))
-    return x, y, z
+def checked_sizes(
+    name: str, value: Any, axes: int, minimum: int = 1, maximum: int = INT32_MAX
+) -> Sizes:
+    sizes = per_axis(name, value, axes)
+    for size in sizes:
+        # The usual case makes no call, since every call of a layer checks several sizes.
+        if type(size) is not int or not minimum <= size <= maximum:
+            return tuple(checked_int(name, size, minimum, maximum) for size in sizes)
+    return sizes
+
+
+def checked_triple(name: str, value: Any, minimum: int = 1, maximum: int = INT32_MAX) -> Sizes:
+    return checked_sizes(name, value, 3, minimum, maximum)
+
+
+def axes_of(name: str, value: Any, default: int) -> int:
+    """The number of axes that `value` has a size for, or `default` if it is one for all."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, (tuple, list)):
+        return default
+    if not 1 <= len(value) <= MAX_AXES:
+        raise ValueError(
+            f"{name} must be one number, or one for each of 1 to {MAX_AXES} axes; got {value!r}."
+        )
+    return len(value)
+
+
+def check_same_axes(purpose: str, axes: Sequence[int]) -> None:
+    if len(set(axes)) > 1:
+        raise ValueError(
+            f"{purpose} needs tensors with the same number of axes, got "
+            f"{' and '.join(f'{count}D' for count in axes)}. sparse_collapse removes an axis."
+        )
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -92,4 +122,7 @@ def check_dense_size(shape: tuple[int, ...]) -> None:
 
 def plain_size(name: str, size: Any) -> Any:
     """None, an int or a tuple: MLX would take a list or an array for a parameter."""
-    return size if size is None or isinstance(size, int) else checked_triple(name, size, INT32_MIN)
+    size = size.tolist() if hasattr(size, "tolist") else size
+    if size is None or isinstance(size, int):
+        return size
+    return checked_sizes(name, size, axes_of(name, size, 1), INT32_MIN)

@@ -11,7 +11,7 @@ PlanArray = Any
 
 
 class Survey(NamedTuple):
-    """What one pass over (N, 4) coordinates tells. A device answers it all in one wait."""
+    """What one pass over (N, 1 + D) coordinates tells. A device answers it all in one wait."""
 
     lows: list[int]
     highs: list[int]

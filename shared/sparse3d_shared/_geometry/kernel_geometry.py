@@ -1,13 +1,13 @@
 """The geometry of a kernel: which input each tap of each output reads."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .._core.checks import MAX_TAPS, Triple, checked_triple
+from .._core.checks import MAX_TAPS, Sizes, axes_of, checked_sizes
 from .._core.plan_ops import PlanArray
-
-UNIT: Triple = (1, 1, 1)
 
 
 class Reader(NamedTuple):
@@ -22,40 +22,77 @@ class Reader(NamedTuple):
 class KernelGeometry:
     """Tap k of output o reads input `o * stride - padding + k * dilation`, per axis.
 
-    Taps are numbered with z fastest, as in a weight of shape (C_out, Kx, Ky, Kz, C_in).
+    Taps are numbered with the last axis fastest, as in a weight of shape (C_out, *kernel, C_in).
+    A cross has only the taps on the lines through the centre, in the same order. The constructors
+    take the number of axes from `kernel_size`, and three if it is an int.
     """
 
-    kernel: Triple
-    stride: Triple
-    padding: Triple
-    dilation: Triple
+    kernel: Sizes
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
+    is_cross: bool = False
 
     @classmethod
-    def submanifold(cls, kernel_size: Any, dilation: Any = 1) -> "KernelGeometry":
-        kernel, dilations = _checked_kernel(kernel_size), checked_triple("dilation", dilation)
-        x, y, z = (size // 2 * step for size, step in zip(kernel, dilations, strict=True))
-        return cls(kernel, UNIT, (x, y, z), dilations)
+    def submanifold(
+        cls, kernel_size: Any, dilation: Any = 1, is_cross: bool = False
+    ) -> "KernelGeometry":
+        unpadded = cls.strided(kernel_size, 1, 0, dilation, is_cross)
+        return replace(unpadded, padding=tuple(k // 2 * d for k, _, _, d in unpadded.axes()))
 
     @classmethod
     def strided(
-        cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1
+        cls, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, is_cross: bool = False
     ) -> "KernelGeometry":
-        kernel, dilations = _checked_kernel(kernel_size), checked_triple("dilation", dilation)
+        kernel = _checked_kernel(kernel_size, is_cross)
+        axes = len(kernel)
+        dilations = checked_sizes("dilation", dilation, axes)
         if padding is None:
             padding = [(size - 1) // 2 * step for size, step in zip(kernel, dilations, strict=True)]
-        paddings = checked_triple("padding", padding, minimum=0)
-        return cls(kernel, checked_triple("stride", stride), paddings, dilations)
+        paddings = checked_sizes("padding", padding, axes, minimum=0)
+        return cls(kernel, checked_sizes("stride", stride, axes), paddings, dilations, is_cross)
 
     @classmethod
-    def minkowski(cls, kernel_size: Any, stride: Any, dilation: Any = 1) -> "KernelGeometry":
+    def minkowski(
+        cls, kernel_size: Any, stride: Any, dilation: Any = 1, is_cross: bool = False
+    ) -> "KernelGeometry":
         """Centred on odd axes, and starting at the output's own cell on even ones."""
-        unpadded = cls.strided(kernel_size, stride, 0, dilation)
+        unpadded = cls.strided(kernel_size, stride, 0, dilation, is_cross)
         padding = [k // 2 * d if k % 2 else 0 for k, _, _, d in unpadded.axes()]
-        return cls.strided(kernel_size, stride, padding, dilation)
+        return cls.strided(kernel_size, stride, padding, dilation, is_cross)
 
     @property
     def taps(self) -> int:
-        return math.prod(self.kernel)
+        return tap_count(self.kernel, self.is_cross)
+
+    def positions(self) -> list[Sizes]:
+        """Each tap's k along every axis."""
+        if not self.is_cross:
+            return list(itertools.product(*map(range, self.kernel)))
+        centre = tuple(size // 2 for size in self.kernel)
+        lines = (
+            (*centre[:axis], k, *centre[axis + 1 :])
+            for axis, size in enumerate(self.kernel)
+            for k in range(size)
+        )
+        return sorted(set(lines))
+
+    @property
+    def run(self) -> int:
+        """How many taps in a row read consecutive keys, so that one search serves them all."""
+        return self.kernel[-1] if self.dilation[-1] == 1 and not self.is_cross else 1
+
+    def arms(self) -> list["KernelGeometry"]:
+        """A cross's lines, as box kernels. Their padding may be negative."""
+        arms = []
+        for along in range(len(self.kernel)):
+            sizes = (
+                (k, p) if axis == along else (1, p - k // 2 * d)
+                for axis, (k, _, p, d) in enumerate(self.axes())
+            )
+            kernel, padding = zip(*sizes, strict=True)
+            arms.append(KernelGeometry(kernel, self.stride, padding, self.dilation))
+        return arms
 
     @property
     def is_centred(self) -> bool:
@@ -70,7 +107,8 @@ class KernelGeometry:
     @property
     def most_readers(self) -> int:
         """How many outputs' windows can hold one input."""
-        return math.prod(-(-k // (s // math.gcd(s, d))) for k, s, _, d in self.axes())
+        in_box = math.prod(-(-k // (s // math.gcd(s, d))) for k, s, _, d in self.axes())
+        return min(in_box, self.taps)
 
     def readers(self, axis: int, cells: PlanArray) -> list[Reader]:
         """The outputs that may read these int64 input cells."""
@@ -89,23 +127,28 @@ class KernelGeometry:
         ]
 
     def axes(self) -> list[tuple[int, int, int, int]]:
-        """(kernel, stride, padding, dilation) along x, y and z."""
+        """(kernel, stride, padding, dilation) along each axis."""
         return list(zip(self.kernel, self.stride, self.padding, self.dilation, strict=True))
 
-    def output_extent(self, extent: Triple) -> Triple:
+    def output_extent(self, extent: Sizes) -> Sizes:
         """The shape that dense convolution gives; 0 where the kernel does not fit."""
-        x, y, z = (
+        return tuple(
             max(0, (size + 2 * p - d * (k - 1) - 1) // s + 1)
             for size, (k, s, p, d) in zip(extent, self.axes(), strict=True)
         )
-        return x, y, z
 
 
-def _checked_kernel(kernel_size: Any) -> Triple:
-    kernel = checked_triple("kernel_size", kernel_size)
-    if math.prod(kernel) > MAX_TAPS:
+def tap_count(kernel: Sequence[int], is_cross: bool) -> int:
+    return 1 + sum(kernel) - len(kernel) if is_cross else math.prod(kernel)
+
+
+def _checked_kernel(kernel_size: Any, is_cross: bool) -> Sizes:
+    kernel = checked_sizes("kernel_size", kernel_size, axes_of("kernel_size", kernel_size, 3))
+    if is_cross and not all(size % 2 for size in kernel):
+        raise ValueError(f"A cross needs a centre, so an odd kernel_size; got {kernel}.")
+    if (taps := tap_count(kernel, is_cross)) > MAX_TAPS:
         raise ValueError(
-            f"kernel_size {kernel} has {math.prod(kernel)} taps; the limit is {MAX_TAPS}. "
+            f"kernel_size {kernel} has {taps} taps; the limit is {MAX_TAPS}. "
             "Use dilation, or stack smaller kernels."
         )
     return kernel

@@ -9,7 +9,7 @@ from .._core.plan_ops import PlanArray, PlanOps
 
 @dataclass(frozen=True)
 class Box:
-    """A box of (batch, x, y, z) cells. A cell's key is its rank in that order."""
+    """A box of (batch, *axes) cells. A cell's key is its rank in that order."""
 
     lows: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -24,7 +24,7 @@ class Box:
 
     @classmethod
     def spanning(cls, batch_size: int, lows: list[int], highs: list[int]) -> "Box":
-        """Every sample's cells from `lows` to `highs` (x, y, z), both included."""
+        """Every sample's cells from `lows` to `highs`, both included."""
         sizes = (high - low + 1 for low, high in zip(lows, highs, strict=True))
         return cls((0, *lows), (batch_size, *sizes))
 
@@ -35,28 +35,29 @@ class Box:
     @property
     def pitches(self) -> tuple[int, ...]:
         """The key's step along each column."""
-        return tuple(math.prod(self.sizes[column + 1 :]) for column in range(4))
+        return tuple(math.prod(self.sizes[column + 1 :]) for column in range(len(self.sizes)))
 
     def keys(self, ops: PlanOps, coords: PlanArray) -> PlanArray:
-        """The keys of (N, 4) coordinates; meaningless for those outside the box."""
+        """The keys of (N, 1 + D) coordinates; meaningless for those outside the box."""
         if (keys := ops.fused_keys(self, coords)) is not None:
             return keys
-        if len(coords) > ops.chunk_rows:  # Nine passes over each piece, while it is in cache.
+        if len(coords) > ops.chunk_rows:  # Several passes over each piece, while it is in cache.
             starts = range(0, len(coords), ops.chunk_rows)
             return ops.xp.concatenate([self.keys(ops, coords[n : n + starts.step]) for n in starts])
         keys = ops.astype(coords[:, 0], "int64") * self.sizes[1]
-        for column in (1, 2, 3):
+        last = len(self.sizes) - 1
+        for column in range(1, last + 1):
             keys += coords[:, column]
             keys -= self.lows[column]
-            if column < 3:
+            if column < last:
                 keys *= self.sizes[column + 1]
         return keys
 
     def coords(self, ops: PlanOps, keys: PlanArray) -> PlanArray:
         if (coords := ops.fused_coords(self, keys)) is not None:
             return coords
-        coords = ops.full((len(keys), 4), 0, "int32")
-        for column in (3, 2, 1):
+        coords = ops.full((len(keys), len(self.sizes)), 0, "int32")
+        for column in range(len(self.sizes) - 1, 0, -1):
             rest = keys // self.sizes[column]
             coords[:, column] = keys - rest * self.sizes[column] + self.lows[column]
             keys = rest
@@ -102,14 +103,14 @@ class SiteIndex:
         return self.keys[ranks] == keys, ranks if self.order is None else self.order[ranks]
 
     def lookup(self, queries: PlanArray) -> PlanArray:
-        """The int64 row of each (batch, x, y, z) query, or -1."""
+        """The int64 row of each (batch, *axes) query, or -1."""
         ops = self.ops
         if len(self.keys) == 0:
             return ops.full((len(queries),), -1)
         queries = ops.astype(queries, "int64")
         keys = self.box.keys(ops, queries)
         found, rows = self.match(ops.searchsorted(self.keys, keys), keys)
-        for column in range(4):
+        for column in range(len(self.box.sizes)):
             found &= self.box.holds(column, queries[:, column])
         return ops.astype(ops.xp.where(found, rows, -1), "int64")
 

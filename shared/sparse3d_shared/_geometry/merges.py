@@ -7,7 +7,7 @@ from .sites import SiteSet
 
 
 class Merge:
-    """Which rows share a site. Sites are sorted by (batch, x, y, z)."""
+    """Which rows share a site. Sites are sorted by (batch, *axes)."""
 
     def __init__(self, ops: PlanOps, coords: PlanArray, batch_size: int | None = None) -> None:
         rows = SiteSet(ops, coords, batch_size)

@@ -1,7 +1,6 @@
 """Neighbour tables, and the plain search that fills them."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,7 +44,7 @@ class NeighbourTable:
         ops, source_count, target_count = sources.ops, len(sources.keys), len(targets.keys)
         taps, readers = geometry.taps, geometry.most_readers
         is_thin = 0 < source_count * readers * _MOST_SLOTS_PER_PAIR < target_count * taps
-        if is_thin and taps > MOST_WHOLE_TAPS:
+        if is_thin and taps > MOST_WHOLE_TAPS and not geometry.is_cross:
             return ListedTable(sources, targets, geometry)
         if source_count and target_count:
             entries = search(sources, targets, geometry)
@@ -141,16 +140,16 @@ def _search_chunk(sources: SiteIndex, coords: PlanArray, geometry: KernelGeometr
     sample_keys, sample_inside = coords[:, 0] * box.pitches[0], box.holds(0, coords[:, 0])
 
     by_tap = ops.full((geometry.taps, len(coords)), -1, "int32")
-    size_x, size_y, size_z = geometry.kernel
-    for line, (x, y) in enumerate(itertools.product(range(size_x), range(size_y))):
-        line_keys = sample_keys + terms[0][x] + terms[1][y]
-        line_inside = sample_inside & inside[0][x] & inside[1][y]
-        for z in range(size_z):
-            keys = line_keys + terms[2][z]
-            # Undilated z taps are consecutive keys, so one search serves them all.
-            if z == 0 or geometry.dilation[2] > 1:
-                ranks = ops.searchsorted(sources.keys, keys)
-            found, rows = sources.match(ranks, keys)
-            by_tap[line * size_z + z] = ops.xp.where(found & line_inside & inside[2][z], rows, -1)
-            ranks = ranks + found
+    run, line = geometry.run, None
+    for tap, (*leading, last) in enumerate(geometry.positions()):
+        if leading != line:
+            line, line_keys, line_inside = leading, sample_keys, sample_inside
+            for axis, k in enumerate(leading):
+                line_keys, line_inside = line_keys + terms[axis][k], line_inside & inside[axis][k]
+        keys = line_keys + terms[-1][last]
+        if tap % run == 0:
+            ranks = ops.searchsorted(sources.keys, keys)
+        found, rows = sources.match(ranks, keys)
+        by_tap[tap] = ops.xp.where(found & line_inside & inside[-1][last], rows, -1)
+        ranks = ranks + found
     return by_tap

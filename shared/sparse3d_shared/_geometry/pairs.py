@@ -23,15 +23,17 @@ class Pairs(NamedTuple):
 
 
 def search_pairs(sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> Pairs:
-    """Look from each source for the few windows that can hold it."""
+    """Look from each source for the few windows of a box kernel that can hold it."""
     ops, queries = sources.ops, sources.ops.copy(sources.ops.astype(sources.coords, "int64"))
-    axes = [geometry.readers(axis, queries[:, axis + 1]) for axis in range(3)]
+    axes = [geometry.readers(axis, queries[:, axis + 1]) for axis in range(len(geometry.kernel))]
     slots, rows = [], []
-    for x, y, z in itertools.product(*axes):
-        queries[:, 1], queries[:, 2], queries[:, 3] = x.cells, y.cells, z.cells
+    for readers in itertools.product(*axes):
+        taps, exists = 0, True
+        for axis, reader in enumerate(readers):
+            queries[:, axis + 1] = reader.cells
+            taps, exists = taps * geometry.kernel[axis] + reader.taps, exists & reader.exists
         found = targets.lookup(queries)
-        rows.append(ops.nonzero((found >= 0) & x.exists & y.exists & z.exists))
-        taps = (x.taps * geometry.kernel[1] + y.taps) * geometry.kernel[2] + z.taps
+        rows.append(ops.nonzero((found >= 0) & exists))
         slots.append((found * geometry.taps + taps)[rows[-1]])
     ascending, order = ops.sort(ops.xp.concatenate(slots), len(targets.keys) * geometry.taps)
     return Pairs.at(ops, ascending, geometry.taps, ops.xp.concatenate(rows)[order])

@@ -13,6 +13,9 @@ from .._core.plan_ops import HOST, PlanArray, PlanOps, inverse_permutation
 
 # Up to this many runs of equally long samples are worked on where they lie, with no copy.
 _MOST_RUNS = 8
+_ROW_REMEDY = (
+    "To keep some rows of a sparse tensor, use sparse_prune(x, mask), or mlx_sparse_prune in MLX."
+)
 
 
 class Samples:
@@ -138,6 +141,8 @@ def chosen_samples(index: Any, batch_size: int) -> list[int]:
     """The samples that `x[index]` selects."""
     if isinstance(index, slice):
         return list(range(batch_size)[index])
+    if hasattr(index, "feats"):
+        raise TypeError(f"x[index] selects samples, but got a tensor of rows. {_ROW_REMEDY}")
     picks = np.asarray(index.tolist() if hasattr(index, "tolist") else index)
     if (
         isinstance(index, (tuple, bool))
@@ -146,12 +151,13 @@ def chosen_samples(index: Any, batch_size: int) -> list[int]:
     ):
         raise TypeError(
             "Samples are selected by an int, a slice, a list of ints or a mask; "
-            f"got {index!r}. To select rows or channels, index x.feats."
+            f"got {index!r}. To select channels, index x.feats. {_ROW_REMEDY}"
         )
     if picks.dtype.kind == "b":
         if picks.shape != (batch_size,):
             raise ValueError(
-                f"A mask needs one entry per sample, shape ({batch_size},); got {picks.shape}."
+                f"A mask needs one entry per sample, shape ({batch_size},); got {picks.shape}. "
+                f"{_ROW_REMEDY}"
             )
         return np.flatnonzero(picks).tolist()
     chosen = picks.reshape(-1).tolist()

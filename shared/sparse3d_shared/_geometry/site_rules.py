@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar
 
-from .._core.checks import MAX_ROWS, MAX_TABLE_ENTRIES, Triple, check_row_count
+from .._core.checks import MAX_ROWS, MAX_TABLE_ENTRIES, Sizes, check_row_count
 from .._core.plan_ops import PlanArray
 from .kernel_geometry import KernelGeometry
 from .keys import Box, SiteIndex, check_int32_range
@@ -32,7 +32,7 @@ class SiteRule(ABC):
         return tuple(Fraction(step) ** (-1 if self.refines else 1) for step in self.geometry.stride)
 
     @abstractmethod
-    def extent(self, parent_extent: Triple) -> Triple:
+    def extent(self, parent_extent: Sizes) -> Sizes:
         """The extent that the output declares."""
 
     @abstractmethod
@@ -42,7 +42,7 @@ class SiteRule(ABC):
     @abstractmethod
     def _candidates(self, axis: int, cells: PlanArray) -> _Candidates: ...
 
-    def output_index(self, parent: SiteIndex, extent: Triple | None) -> SiteIndex:
+    def output_index(self, parent: SiteIndex, extent: Sizes | None) -> SiteIndex:
         """The output sites, in a box that holds them but may have room to spare."""
         ops = parent.ops
         try:
@@ -52,11 +52,19 @@ class SiteRule(ABC):
             tight = Box.spanning(parent.box.sizes[0], lows[1:], highs[1:])
             box = self._output_box(replace(parent, box=tight), extent)
         if box is None:
-            box = Box.spanning(parent.box.sizes[0], [0] * 3, [-1] * 3)
-            return SiteIndex(ops, ops.full((0, 4), 0, "int32"), box, ops.arange(0), None)
-        keys = self._keys(parent, box)
+            axes = len(self.geometry.kernel)
+            box = Box.spanning(parent.box.sizes[0], [0] * axes, [-1] * axes)
+            return SiteIndex(ops, ops.full((0, 1 + axes), 0, "int32"), box, ops.arange(0), None)
+        first, *others = [part._keys(parent, box) for part in self._parts()]
+        keys = ops.distinct_keys(ops.xp.concatenate([first, *others])) if others else first
         self._check_count(len(keys))
         return SiteIndex(ops, box.coords(ops, keys), box, keys, None)
+
+    def _parts(self) -> list["SiteRule"]:
+        """Rules with box kernels, whose outputs together are this one's."""
+        if not self.geometry.is_cross:
+            return [self]
+        return [replace(self, geometry=arm) for arm in self.geometry.arms()]
 
     def _check_count(self, rows: int) -> None:
         """Refuse an output of which so many rows are known."""
@@ -65,20 +73,23 @@ class SiteRule(ABC):
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
         ops = parent.ops
         dtype = "int32" if box.volume < 2**30 else "int64"  # Narrow keys sort twice as fast.
-        along_x, along_y, along_z = (self._key_terms(parent, box, n, dtype) for n in (1, 2, 3))
+        *leading, last = (self._key_terms(parent, box, n, dtype) for n in range(1, len(box.sizes)))
         sample_keys = ops.astype(parent.coords[:, 0], dtype) * box.pitches[0]
         pending: list[PlanArray] = []
         room = _CANDIDATES_PER_MERGE
-        for x, y in itertools.product(along_x, along_y):
-            # A third absent term could overflow.
-            line_keys = ops.xp.clip(sample_keys + x + y, -box.volume, box.volume)
-            for z in along_z:
+        for terms in itertools.product(*leading):
+            line_keys = sample_keys
+            for axis, term in enumerate(terms):
+                line_keys = line_keys + term
+                if axis:  # A third absent term could overflow.
+                    line_keys = ops.xp.clip(line_keys, -box.volume, box.volume)
+            for term in last:
                 if len(pending) > room:
                     pending = [ops.distinct_keys(ops.xp.concatenate(pending))]
                     self._check_count(len(pending[0]))
                     # As many new keys as known ones, or the known would be sorted too often.
                     room = max(room, len(pending[0]) // len(sample_keys))
-                pending.append(line_keys + z)
+                pending.append(line_keys + term)
         return ops.astype(ops.distinct_keys(ops.xp.concatenate(pending)), "int64")
 
     def _key_terms(self, parent: SiteIndex, box: Box, column: int, dtype: str) -> list[PlanArray]:
@@ -96,9 +107,9 @@ class SiteRule(ABC):
             terms.append(ops.astype(term, dtype))
         return [ops.take(term, inputs - low) for term in terms] if is_tabulated else terms
 
-    def _output_box(self, parent: SiteIndex, extent: Triple | None) -> Box | None:
+    def _output_box(self, parent: SiteIndex, extent: Sizes | None) -> Box | None:
         lows, highs = [], []
-        for axis in range(3):
+        for axis in range(len(self.geometry.kernel)):
             first = parent.box.lows[axis + 1]
             low, high = self._span(axis, first, first + parent.box.sizes[axis + 1] - 1)
             if extent is not None:
@@ -115,7 +126,7 @@ class SiteRule(ABC):
 class Covering(SiteRule):
     """The rule of strided convolution: every output whose window holds an input."""
 
-    def extent(self, parent_extent: Triple) -> Triple:
+    def extent(self, parent_extent: Sizes) -> Sizes:
         return self.geometry.output_extent(parent_extent)
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
@@ -134,11 +145,12 @@ class Covering(SiteRule):
 class Flooring(SiteRule):
     """MinkowskiEngine's rule: `floor(input / stride)`, whatever the kernel."""
 
-    def extent(self, parent_extent: Triple) -> Triple:
-        x, y, z = (
-            -(-n // step) for n, step in zip(parent_extent, self.geometry.stride, strict=True)
-        )
-        return x, y, z
+    def extent(self, parent_extent: Sizes) -> Sizes:
+        steps = self.geometry.stride
+        return tuple(-(-n // step) for n, step in zip(parent_extent, steps, strict=True))
+
+    def _parts(self) -> list[SiteRule]:
+        return [self]
 
     def _span(self, axis: int, low: int, high: int) -> tuple[int, int]:
         return low // self.geometry.stride[axis], high // self.geometry.stride[axis]
@@ -161,14 +173,16 @@ class SpaceToChannel(Flooring):
 class Spreading(SiteRule):
     """The rule of transposed convolution: every cell in the window of an input."""
 
+    output_padding: Sizes | None = None  # Cells added to the far end of the extent.
     refines: ClassVar[bool] = True
 
-    def extent(self, parent_extent: Triple) -> Triple:
-        x, y, z = (
-            max(0, (size - 1) * s - 2 * p + d * (k - 1) + 1) if size else 0
-            for size, (k, s, p, d) in zip(parent_extent, self.geometry.axes(), strict=True)
+    def extent(self, parent_extent: Sizes) -> Sizes:
+        added = self.output_padding or (0,) * len(parent_extent)
+        axes = zip(parent_extent, self.geometry.axes(), added, strict=True)
+        return tuple(
+            max(0, (size - 1) * s - 2 * p + d * (k - 1) + 1 + more) if size else 0
+            for size, (k, s, p, d), more in axes
         )
-        return x, y, z
 
     def _keys(self, parent: SiteIndex, box: Box) -> PlanArray:
         # Taps that differ modulo the stride never meet, so too many rows show before any is made.

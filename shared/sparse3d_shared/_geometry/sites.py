@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._core.cache import Cache
-from .._core.checks import Triple, check_batch_size
+from .._core.checks import Sizes, check_batch_size
 from .._core.plan_ops import PlanArray, PlanOps, Survey
 from .families import derived_cache
 from .kernel_geometry import KernelGeometry
@@ -34,7 +34,7 @@ class SiteSet:
     so reference counting alone frees it.
 
     Args:
-        coords: (N, 4) contiguous int32, which nobody may edit afterwards.
+        coords: (N, 1 + D) contiguous int32, which nobody may edit afterwards.
         batch_size: The declared batch size. If None: the largest batch index + 1, and at least
             `min_batch_size`.
     """
@@ -44,12 +44,13 @@ class SiteSet:
         ops: PlanOps,
         coords: PlanArray,
         batch_size: int | None = None,
-        extent: Triple | None = None,
+        extent: Sizes | None = None,
         link: Link | None = None,
         min_batch_size: int = 0,
     ) -> None:
         self.ops = ops
         self.coords = coords
+        self.axes: int = coords.shape[1] - 1
         self.extent = extent
         self.link = link
         self.cache = Cache()
@@ -89,13 +90,12 @@ class SiteSet:
 
     def _survey(self) -> Survey:
         if len(self) == 0:
-            return Survey([0] * 4, [-1] * 4, True)
+            return Survey([0] * (1 + self.axes), [-1] * (1 + self.axes), True)
         return self.cache.get_or_build("survey", lambda: self.ops.survey(self.coords))
 
     @property
-    def spatial_shape(self) -> Triple:
-        x, y, z = self.extent or (max(high + 1, 0) for high in self.bounds()[1][1:])
-        return x, y, z
+    def spatial_shape(self) -> Sizes:
+        return self.extent or tuple(max(high + 1, 0) for high in self.bounds()[1][1:])
 
     @property
     def index(self) -> SiteIndex:
@@ -140,7 +140,7 @@ class SiteSet:
             return child.variant(child.extent, Link(self, rule, indice_key))
         return child
 
-    def derived(self, cache: Cache, extent: Triple | None, link: Link | None = None) -> "SiteSet":
+    def derived(self, cache: Cache, extent: Sizes | None, link: Link | None = None) -> "SiteSet":
         """The set of a `derived_cache`, whose sites are known to fit this batch and `extent`."""
         sites = SiteSet(self.ops, cache["index"].coords, self.batch_size, extent, link)
         sites.cache, sites._is_valid = cache, True
@@ -184,7 +184,7 @@ class SiteSet:
             cache = by_index.setdefault(other.index, Cache())
         return cache
 
-    def variant(self, extent: Triple | None, link: Link | None) -> "SiteSet":
+    def variant(self, extent: Sizes | None, link: Link | None) -> "SiteSet":
         """The same sites and caches under another extent or link."""
         variant = copy.copy(self)
         variant.extent, variant.link = extent, link
@@ -224,13 +224,12 @@ class SiteSet:
         return self if extent == self.extent and link is self.link else self.variant(extent, link)
 
 
-def largest_extent(all_sites: Sequence[SiteSet]) -> Triple | None:
+def largest_extent(all_sites: Sequence[SiteSet]) -> Sizes | None:
     """The extent that holds every set's, if they all declare one."""
     extents = [sites.extent for sites in all_sites if sites.extent is not None]
     if len(extents) < len(all_sites):
         return None
-    x, y, z = map(max, zip(*extents, strict=True))
-    return x, y, z
+    return tuple(map(max, zip(*extents, strict=True)))
 
 
 def _holds(entry: Any, cache: Cache) -> bool:
@@ -244,7 +243,7 @@ def check_batch_indices(low: int, high: int, batch_size: int | None) -> None:
     if low < 0:
         raise ValueError(
             f"Batch indices must not be negative, got {low}. "
-            "The columns of coords are (batch, x, y, z)."
+            "The columns of coords are (batch, x, y, z), or as many axes as there are."
         )
     check_batch_size(high + 1)
     if batch_size is not None and high >= batch_size:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .._core.checks import check_choice, type_name
-from .._geometry.kernel_geometry import UNIT, KernelGeometry
+from .._geometry.kernel_geometry import KernelGeometry
 from .._layers.convolution import ConvSettings
-from .._ops.convolution import describe, rule_of
+from .._ops.convolution import rule_of
 from .layouts import SOURCES, Unplaceable, canonical_weight
 from .model_state import ModelState, listed
 from .storage import Storage
@@ -110,14 +110,18 @@ class Converter:
         return model.framework.from_plan(np.array(array, order="C"), model.framework.xp.zeros((0,)))
 
     def _convolution_weight(self, layer: ConvSettings, stored: np.ndarray) -> np.ndarray:
-        kind, is_single = layer._kind, layer.kernel_size == UNIT
+        kind, is_single = layer._kind, max(layer.kernel_size) == 1
         if layer.groups != 1:
             raise Unplaceable(f"the layer has {layer.groups} groups, and {self._source} has one")
-        if "spconv" in self._source and kind == "inverse" and is_single and layer.stride != UNIT:
+        if layer.kernel_shape != "box":
+            raise Unplaceable("the layer has a cross-shaped kernel, and only boxes are converted")
+        if self._source == "torchsparse" and layer._axes != 3:
+            raise Unplaceable(f"the layer is {layer._axes}D, and torchsparse's are 3D")
+        if "spconv" in self._source and kind == "inverse" and is_single and max(layer.stride) > 1:
             raise Unplaceable("spconv's 1x1 inverse layer keeps its sites, so needs stride=1 here")
-        shape, is_pointwise = layer._weight_shape(False), is_single and layer.stride == UNIT
+        shape, is_pointwise = layer._weight_shape(False), is_single and max(layer.stride) == 1
         weight = canonical_weight(self._source, stored, shape, is_pointwise)
-        return weight if kind == "forward" else weight.swapaxes(0, 4)
+        return weight if kind == "forward" else weight.swapaxes(0, -1)
 
     def _caution(self, key: str) -> str | None:
         """Why the right weights would still give other outputs, if the layer's geometry would."""
@@ -125,7 +129,7 @@ class Converter:
         layer = self._model.layers.get(path)
         if name != "weight" or not isinstance(layer, ConvSettings) or "spconv" in self._source:
             return None
-        if self._source == "torchsparse" and layer.dilation != UNIT:
+        if self._source == "torchsparse" and max(layer.dilation) > 1:
             return f"{key}: torchsparse ignores dilation; use dilation=1"
         remedy = _geometry_remedy(layer, self._source)
         return remedy and f"{key}: build the layer with {remedy}"
@@ -134,20 +138,20 @@ class Converter:
 def _geometry_remedy(layer: ConvSettings, source: str) -> str | None:
     """The arguments that a layer lacks to have the sites and padding it has in `source`."""
     kind, kernel, stride, dilation = layer._kind, layer.kernel_size, layer.stride, layer.dilation
+    unit, unpadded = (1,) * len(kernel), (0,) * len(kernel)
     wanted = KernelGeometry.minkowski(kernel, stride, dilation).padding
     if kind == "transposed":
         agrees = KernelGeometry.strided(kernel, stride, layer.padding, dilation).padding == wanted
         return None if agrees or source == "torchsparse" else f"padding={wanted}"
-    if kind == "inverse" and stride != UNIT:  # It follows the layer that it undoes.
+    if kind == "inverse" and stride != unit:  # It follows the layer that it undoes.
         return None
-    conv = describe(layer._framework, kind, stride, dilation, layer.padding, layer.site_rule)
-    geometry = rule_of(conv, tuple(kernel)).geometry
-    floors, unpadded = layer.site_rule == "minkowski", (0, 0, 0)
-    tiles = (kernel, geometry.padding, dilation) == (stride, unpadded, UNIT)
-    if source == "torchsparse" and stride != UNIT:
+    geometry = rule_of(layer._convolution(), tuple(kernel)).geometry
+    floors = layer.site_rule == "minkowski"
+    tiles = (kernel, geometry.padding, dilation) == (stride, unpadded, unit)
+    if source == "torchsparse" and stride != unit:
         return "site_rule='covering' and its own padding" if floors and not tiles else None
     remedy = "site_rule='minkowski' and the default padding"
     if source == "torchsparse" and geometry.taps % 2 == 0 and wanted != unpadded:
         wanted, remedy = unpadded, "site_rule='minkowski' and padding=0"
-    same_sites = floors or tiles or (stride == UNIT and layer.padding is None)
+    same_sites = floors or tiles or (stride == unit and layer.padding is None)
     return None if same_sites and geometry.padding == wanted else remedy

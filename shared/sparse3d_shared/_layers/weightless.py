@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import Any, ClassVar, Generic
 
-from .._core.checks import Size, check_choice, checked_triple, plain_size
+from .._core.checks import Size, axes_of, check_choice, checked_sizes, plain_size
 from .._core.framework import A
-from .._ops import pooling, resampling
+from .._ops import collapsing, pooling, resampling
 from .._ops.convolution import describe, rule_of
 from .._tensors.sparse import Self as Sparse
 from .._tensors.varlen import VarLenBase
@@ -25,6 +25,7 @@ class WeightlessBase:
 
 class PoolBase(WeightlessBase, Generic[Sparse]):
     _op: ClassVar[str]
+    _axes: ClassVar[int] = 3
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class PoolBase(WeightlessBase, Generic[Sparse]):
         site_rule: str = "covering",
     ) -> None:
         super().__init__()
-        kernel = checked_triple("kernel_size", kernel_size)
+        kernel = checked_sizes("kernel_size", kernel_size, self._axes)
         conv = describe(
             self._parts.framework,
             "forward",
@@ -45,6 +46,7 @@ class PoolBase(WeightlessBase, Generic[Sparse]):
             dilation,
             padding,
             site_rule,
+            axes=self._axes,
         )
         self.kernel_size = rule_of(conv, kernel).geometry.kernel
         self.stride, self.dilation, self.padding = conv.stride, conv.dilation, conv.padding
@@ -52,10 +54,9 @@ class PoolBase(WeightlessBase, Generic[Sparse]):
 
     def forward(self, x: Sparse) -> Sparse:
         x, parts = self._sparse(x), self._parts
-        conv = describe(
-            parts.framework, "forward", self.stride, self.dilation, self.padding, self.site_rule
-        )
-        kernel = checked_triple("kernel_size", self.kernel_size)
+        settings = self.stride, self.dilation, self.padding, self.site_rule
+        conv = describe(parts.framework, "forward", *settings, axes=self._axes)
+        kernel = checked_sizes("kernel_size", self.kernel_size, self._axes)
         return pooling.pool_windows(
             x, parts.reduce_rows, self._op, conv, kernel, parts.backend_for, self.indice_key
         )
@@ -76,10 +77,25 @@ class GlobalPoolBase(WeightlessBase):
         return pooling.pool_samples(x, self._parts.reduce_rows, self._op)
 
 
+class CollapseBase(WeightlessBase, Generic[Sparse]):
+    def __init__(self, axis: int = -1, reduce: str = "max", *, size: int | None = None) -> None:
+        super().__init__()
+        self.axis, self.size = collapsing.checked_settings(axis, reduce, size)
+        self.reduce = reduce
+
+    def forward(self, x: Sparse) -> Sparse:
+        settings = self.axis, self.reduce, self.size
+        return collapsing.collapse(self._sparse(x), self._parts.reduce_rows, *settings)
+
+    def _describe(self) -> str:
+        size = "" if self.size is None else f", size={self.size}"
+        return f"axis={self.axis}, reduce={self.reduce!r}{size}"
+
+
 class _Resampling(WeightlessBase):
     def __init__(self, factor: Size) -> None:
         super().__init__()
-        resampling.checked_factor(factor)
+        resampling.checked_factor(factor, axes_of("factor", factor, 1))
         self.factor = plain_size("factor", factor)
 
     def _describe(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.checks import INT32_MIN, checked_triple, type_name
+from .._core.checks import INT32_MIN, checked_sizes, type_name
 from .._core.framework import Array, Framework, cached_array
 from .._core.tracing import untraced
 from .._tensors.sparse import SparseBase
@@ -97,8 +97,9 @@ def _groups(operand: Any) -> Groups:
 def _windows(name: str, x: Any, size: Any, shift: Any) -> Groups:
     if not isinstance(x, SparseBase):
         raise TypeError(f"Windows need coords, so {name} must be sparse; got {type_name(x)}.")
-    shift = checked_triple("shift_window", 0 if shift is None else shift, INT32_MIN)
-    return window_groups(x._sites, checked_triple("window_size", size), shift)
+    sites = x._sites
+    shift = checked_sizes("shift_window", 0 if shift is None else shift, sites.axes, INT32_MIN)
+    return window_groups(sites, checked_sizes("window_size", size, sites.axes), shift)
 
 
 def _attend(
@@ -177,6 +178,12 @@ def rotate(
     x._check_channels(-1, head_dim)
     framework.check_floating("This layer", x.feats)
     feats, sites = x.feats, x._sites
+    # TRELLIS lets a 3D tensor turn by its leading axes alone.
+    if axes != sites.axes and not axes < sites.axes == 3:
+        raise ValueError(
+            f"This rotary embedding is {axes}D, but the tensor is {sites.axes}D. "
+            f"Use a SparseRotaryPositionEmbedder with dim={sites.axes}."
+        )
     ops, xp, precision = sites.ops, framework.xp, "float64" if feats.itemsize == 8 else "float32"
 
     def build() -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._core.cache import Cache
-from .._core.checks import Triple
+from .._core.checks import Sizes
 from .._core.plan_ops import HOST, PlanArray, PlanOps, run_starts
 from .._geometry.keys import Box
 from .._geometry.samples import Samples
@@ -34,8 +34,8 @@ def sample_groups(samples: Samples) -> Groups:
     )
 
 
-def window_groups(sites: SiteSet, size: Triple, shift: Triple) -> Groups:
-    """The non-empty windows `(coord + shift) // size`, sorted by (batch, x, y, z)."""
+def window_groups(sites: SiteSet, size: Sizes, shift: Sizes) -> Groups:
+    """The non-empty windows `(coord + shift) // size`, sorted by (batch, *axes)."""
     ops, (lows, highs) = sites.ops, sites.bounds()
 
     def build() -> Groups:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._backends.choice import Backend
 from .._backends.row_reduce import ReduceRows, per_row, summable
-from .._core.checks import Triple
+from .._core.checks import Sizes
 from .._core.framework import Array
 from .._core.plan_ops import PlanOps
 from .._core.tracing import untraced
@@ -23,7 +23,7 @@ def pool_windows(
     reduce_rows: ReduceRows,
     op: str,
     conv: Convolution,
-    kernel: Triple,
+    kernel: Sizes,
     backend_for: Callable[[Array], Backend],
     indice_key: Hashable,
 ) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._backends.row_reduce import ReduceRows
 from .._core.cache import Cache
-from .._core.checks import INT32_MAX, MAX_TAPS, Triple, check_row_count, checked_triple
+from .._core.checks import INT32_MAX, MAX_TAPS, Sizes, check_row_count, checked_sizes
 from .._core.framework import cached_array
 from .._core.plan_ops import PlanArray, PlanOps
 from .._core.tracing import untraced
@@ -23,8 +23,8 @@ from .sets import row_mask
 DOWNSAMPLING_MODES = ("mean", "max")
 
 
-def checked_factor(factor: Any) -> Triple:
-    sizes = checked_triple("factor", factor)
+def checked_factor(factor: Any, axes: int) -> Sizes:
+    sizes = checked_sizes("factor", factor, axes)
     if math.prod(sizes) > MAX_TAPS:
         raise ValueError(
             f"factor {factor!r} puts {math.prod(sizes)} voxels in a block; the limit is "
@@ -37,7 +37,7 @@ def checked_factor(factor: Any) -> Triple:
 def downsample(x: Self, reduce_rows: ReduceRows, factor: Any, mode: str) -> Self:
     if mode == "mean":
         x._framework.check_floating("A mean", x.feats)
-    coarse, blocks = _coarsened(x, Downsampling(_block_geometry(factor)))
+    coarse, blocks = _coarsened(x, Downsampling(_block_geometry(x, factor)))
     children = blocks.parents().transposed()
     if mode == "max":
         return coarse._with_feats(reduce_rows("max", children, x.feats))
@@ -47,20 +47,20 @@ def downsample(x: Self, reduce_rows: ReduceRows, factor: Any, mode: str) -> Self
 @untraced
 def spatial_to_channel(x: Self, reduce_rows: ReduceRows, factor: Any) -> Self:
     channels = _channels(x)
-    coarse, blocks = _coarsened(x, SpaceToChannel(_block_geometry(factor)))
+    coarse, blocks = _coarsened(x, SpaceToChannel(_block_geometry(x, factor)))
     feats = reduce_rows("sum", blocks.slots().transposed(), x.feats)
     return coarse._with_feats(feats.reshape((blocks.count, blocks.size * channels)))
 
 
 @untraced
 def upsample(x: Self, reduce_rows: ReduceRows, factor: Any, subdivision: Any) -> Self:
-    fine, blocks = _refined(x, Downsampling(_block_geometry(factor)), subdivision)
+    fine, blocks = _refined(x, Downsampling(_block_geometry(x, factor)), subdivision)
     return fine._with_feats(reduce_rows("sum", blocks.parents(), x.feats))
 
 
 @untraced
 def channel_to_spatial(x: Self, reduce_rows: ReduceRows, factor: Any, subdivision: Any) -> Self:
-    geometry, channels = _block_geometry(factor), _channels(x)
+    geometry, channels = _block_geometry(x, factor), _channels(x)
     if channels % geometry.taps:
         raise ValueError(
             f"The channels must be a multiple of the {geometry.taps} voxels in a block, "
@@ -106,7 +106,7 @@ class _Blocks:
         occupied[self.places] = True
         return occupied.reshape((self.count, self.size))
 
-    def fine_coords(self, coarse: SiteSet, factor: Triple) -> PlanArray:
+    def fine_coords(self, coarse: SiteSet, factor: Sizes) -> PlanArray:
         ops, parents = self.ops, self.places // self.size
         offsets = np.array([(0, *cell[::-1]) for cell in np.ndindex(*factor[::-1])], np.int32)
         lows, highs = coarse.bounds()
@@ -122,8 +122,8 @@ class _Blocks:
         return ops.astype(coords, "int32")
 
 
-def _block_geometry(factor: Any) -> KernelGeometry:
-    sizes = checked_factor(factor)
+def _block_geometry(x: SparseBase, factor: Any) -> KernelGeometry:
+    sizes = checked_factor(factor, x._coordinates.axes)
     return KernelGeometry.strided(sizes, sizes, 0)
 
 
@@ -174,6 +174,5 @@ def _refined(x: Self, rule: Flooring, subdivision: Any) -> tuple[Self, _Blocks]:
         plan = sites.cache[key] = blocks, blocks.fine_coords(sites, geometry.stride)
     extent = None
     if sites.extent is not None:
-        width, height, depth = (n * s for n, s in zip(sites.extent, geometry.stride, strict=True))
-        extent = (width, height, depth)
+        extent = tuple(n * s for n, s in zip(sites.extent, geometry.stride, strict=True))
     return x._on(None, SiteSet(sites.ops, plan[1], sites.batch_size, extent), scale), plan[0]

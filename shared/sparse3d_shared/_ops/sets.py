@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._backends.row_reduce import ReduceRows
+from .._core.checks import check_same_axes
 from .._core.framework import Array, Framework
 from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
@@ -47,7 +48,7 @@ def sort(x: Self, reduce_rows: ReduceRows) -> Self:
 @untraced
 def lookup(x: SparseBase, coords: Array) -> Array:
     framework = x._framework
-    check_coords(framework, coords)
+    check_coords(framework, coords, axes=x._coordinates.axes)
     framework.check_same_device("coords", coords, "x", x.feats)
     sites = x._sites
     queries = sites.ops.adopt(framework.to_plan(int32_coords(framework, coords)))
@@ -85,6 +86,7 @@ def add(x: Self, reduce_rows: ReduceRows, y: Self) -> Self:
 def _plan_union(inputs: Sequence[SparseBase]) -> tuple[SiteSet, list[RowMap]]:
     if len(inputs) == 0:
         raise ValueError("inputs must hold at least one tensor, got none.")
+    check_same_axes("A union", [x._coordinates.axes for x in inputs])
     for x in inputs[1:]:
         x._framework.check_same_device("An input", x.feats, "the first", inputs[0].feats)
         if len(x) != len(inputs[0]) or x._scale != inputs[0]._scale:

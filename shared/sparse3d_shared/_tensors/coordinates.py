@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._core.checks import Triple, check_row_count
+from .._core.checks import MAX_AXES, Sizes, check_row_count
 from .._core.framework import Array, Framework
 from .._core.plan_ops import HOST
 from .._core.tracing import untraced
@@ -20,7 +20,7 @@ class Coordinates:
         framework: Framework,
         coords: Array | None,
         batch_size: int | None = None,
-        extent: Triple | None = None,
+        extent: Sizes | None = None,
         min_batch_size: int = 0,
     ) -> None:
         self._framework = framework
@@ -33,6 +33,7 @@ class Coordinates:
         self.min_batch_size = min_batch_size
         self.traced_coords: Array = None  # What stands for the sites in a compiled graph.
         if coords is not None:
+            self.axes = int(coords.shape[-1]) - 1
             framework.notice(self, coords)
             if framework.is_recording():
                 self.is_recorded = True
@@ -41,7 +42,7 @@ class Coordinates:
     def on(cls, framework: Framework, sites: SiteSet) -> "Coordinates":
         """Those of known sites. The `coords` array is made when somebody asks for it."""
         coordinates = cls(framework, None, sites.batch_size, sites.extent)
-        coordinates._sites = sites
+        coordinates._sites, coordinates.axes = sites, sites.axes
         framework.notice(coordinates, None)
         return coordinates
 
@@ -87,7 +88,7 @@ class Coordinates:
             self._coords = coords
             framework.notice(self, coords)
         else:
-            check_coords(framework, self._coords)
+            check_coords(framework, self._coords, axes=self.axes)
             self._coords = framework.watchable(int32_coords(framework, self._coords))
             self._version, self._narrowed = None, True
             framework.notice(self, self._coords)
@@ -112,7 +113,7 @@ class Coordinates:
         """`sites`, for a caller that is untraced already."""
         if self._sites is None or (self._coords is not None and self._was_edited(self._sites)):
             framework, coords = self._framework, self.coords(self._coords)
-            check_coords(framework, coords)  # An edit in place can reshape it.
+            check_coords(framework, coords, axes=self.axes)  # An edit in place can reshape it.
             ops = framework.plan_ops(coords)
             private = ops.copy(framework.to_plan(coords))
             self._version = framework.version(coords)
@@ -132,16 +133,26 @@ class Coordinates:
         return False
 
 
-def check_coords(framework: Framework, coords: Any, name: str = "coords") -> None:
+def check_coords(
+    framework: Framework, coords: Any, name: str = "coords", axes: int | None = None
+) -> None:
+    """`axes` is that of the tensor which the coordinates must suit, if there is one."""
     framework.check_array(name, coords)
     if not framework.is_integer(coords):
         raise TypeError(
             f"{name} must hold integers, got {coords.dtype}. Use voxelize for real positions."
         )
-    if coords.ndim != 2 or coords.shape[1] != 4:
+    if axes is not None and (coords.ndim != 2 or coords.shape[1] != 1 + axes):
         raise ValueError(
-            f"{name} must have shape (N, 4), got {tuple(coords.shape)}. "
-            "Its columns are (batch, x, y, z); for one sample, put a column of zeros first."
+            f"{name} must have shape (N, {1 + axes}) to suit a {axes}D tensor, got "
+            f"{tuple(coords.shape)}. The first column is the sample. For another number of axes, "
+            "build a new tensor."
+        )
+    if coords.ndim != 2 or not 1 < coords.shape[1] <= 1 + MAX_AXES:
+        raise ValueError(
+            f"{name} must have shape (N, 1 + D) for 1 to {MAX_AXES} axes, got "
+            f"{tuple(coords.shape)}. In 3D its columns are (batch, x, y, z); for one sample, put a "
+            "column of zeros first."
         )
     check_row_count(name, coords.shape[0])
 

@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from .._core.checks import check_batch_size, checked_int, checked_triple, per_axis
+from .._core.checks import (
+    MAX_AXES,
+    Size,
+    check_batch_size,
+    check_same_axes,
+    checked_int,
+    checked_sizes,
+    per_axis,
+)
 from .._core.framework import A, Array
 from .._core.tracing import untraced
 from .._geometry.samples import Samples, sample_of_rows
@@ -26,7 +34,7 @@ from .varlen import VarLenBase
 
 Self = TypeVar("Self", bound="SparseBase[Any]")
 
-_UNIT_SCALE = (Fraction(1),) * 3
+_UNIT_SCALES = tuple((Fraction(1),) * axes for axes in range(MAX_AXES + 1))
 
 
 class SparseBase(VarLenBase[A]):
@@ -53,7 +61,8 @@ class SparseBase(VarLenBase[A]):
             feats, coords = _unpack(data)
         self._check_pair(feats, coords)
         if spatial_shape is not None:
-            spatial_shape = checked_triple("spatial_shape", spatial_shape, 0, 2**31)
+            axes = int(coords.shape[1]) - 1  # type: ignore[union-attr]
+            spatial_shape = checked_sizes("spatial_shape", spatial_shape, axes, 0, 2**31)
         self._feats = feats
         self._coordinates = Coordinates(self._framework, coords, _batch_size(shape), spatial_shape)
         self._scale = scale
@@ -63,56 +72,65 @@ class SparseBase(VarLenBase[A]):
     @classmethod
     @untraced
     def from_tensor_list(  # type: ignore[override]
-        cls: type[Self], feats_list: Sequence[A], coords_list: Sequence[A]
+        cls: type[Self], feats_list: Sequence[A], coords_list: Sequence[A], *, axes: int = 3
     ) -> Self:
-        """A batch with one sample for each pair of (n, *C) features and (n, 3) or (n, 4) coords.
+        """A batch with one sample for each pair of (n, *C) features and (n, axes) coords.
 
-        A batch column is overwritten in the result.
+        The coords may start with a batch column, which is overwritten in the result.
         """
-        framework = cls._framework
+        framework, axes = cls._framework, checked_int("axes", axes, 1, MAX_AXES)
         feats = cls._join_feats("feats_list", feats_list, 0)
         for coords in coords_list:
             framework.check_array("Each item of coords_list", coords)
         lengths, shapes = [f.shape[0] for f in feats_list], [tuple(c.shape) for c in coords_list]
         if len(shapes) != len(lengths) or any(
-            shape not in ((n, 3), (n, 4)) for shape, n in zip(shapes, lengths, strict=True)
+            shape not in ((n, axes), (n, 1 + axes))
+            for shape, n in zip(shapes, lengths, strict=True)
         ):
             raise ValueError(
-                "coords_list needs an (n, 3) or (n, 4) array for each n rows in feats_list; got "
-                f"shapes {shapes} for {lengths} rows."
+                f"coords_list needs an (n, {axes}) or (n, {1 + axes}) array for each n rows in "
+                f"feats_list; got shapes {shapes} for {lengths} rows. Pass axes= if the sites "
+                f"are not {axes}D."
             )
-        cells = cls._join_feats("coords_list", [coords[:, -3:] for coords in coords_list], 0)
+        cells = cls._join_feats("coords_list", [coords[:, -axes:] for coords in coords_list], 0)
         return cls(feats, cls._batched_coords(cells, lengths), (len(lengths),))
 
     @untraced
     def to_tensor_list(self) -> tuple[list[A], list[A]]:
-        """Each sample's features, and each sample's (n, 4) coordinates."""
+        """Each sample's features, and each sample's (n, 1 + D) coordinates."""
         return super().to_tensor_list(), split_samples(self._framework, self.coords, self._samples)
 
     @classmethod
     @untraced
-    def from_dense(cls: type[Self], dense: A, mask: A | None = None) -> Self:
-        """The sites of a (B, *C, X, Y, Z) array where a (B, X, Y, Z) mask is true.
+    def from_dense(cls: type[Self], dense: A, mask: A | None = None, *, axes: int = 3) -> Self:
+        """The sites of a (B, *C, *grid) array where a (B, *grid) mask is true.
 
-        Without a mask, the sites with a non-zero feature. The result declares the array's extent.
+        The grid is the last `axes` axes. Without a mask, the sites are those with a non-zero
+        feature. The result declares the array's extent.
         """
-        feats, coords = from_grid(cls._framework, dense, mask)
-        return cls(feats, coords, (dense.shape[0],), spatial_shape=tuple(dense.shape[-3:]))
+        axes = checked_int("axes", axes, 1, MAX_AXES)
+        feats, coords = from_grid(cls._framework, dense, mask, axes)
+        return cls(feats, coords, (dense.shape[0],), spatial_shape=tuple(dense.shape[-axes:]))
 
     @untraced
-    def to_dense(self) -> A:  # type: ignore[override]
-        """The (B, *C, X, Y, Z) array, with zeros off the sites. Differentiable."""
-        return to_grid(self._framework, self._feats, self._sites)
+    def to_dense(self, shape: Size | None = None) -> A:  # type: ignore[override]
+        """The (B, *C, *grid) array, with zeros off the sites. Differentiable.
+
+        Args:
+            shape: The grid, as one size or one for each axis, or the whole shape of the result.
+                It must hold every site. Default: `spatial_shape`.
+        """
+        return to_grid(self._framework, self._feats, self._sites, shape)
 
     @property
     def coords(self) -> A:
-        """The (N, 4) int32 rows (batch, x, y, z). May be assigned, or edited in place."""
+        """The (N, 1 + D) int32 rows, (batch, x, y, z) in 3D. May be assigned, or edited."""
         return self._coordinates.coords(self._feats)
 
     @coords.setter
     def coords(self, coords: A) -> None:
-        check_coords(self._framework, coords)
         coordinates = self._coordinates
+        check_coords(self._framework, coords, axes=coordinates.axes)
         self._coordinates = coordinates.showing(
             coords, coordinates.batch_size, coordinates.min_batch_size
         )
@@ -125,7 +143,7 @@ class SparseBase(VarLenBase[A]):
     @data.setter
     def data(self, data: Mapping[str, A]) -> None:
         feats, coords = _unpack(data)
-        self._check_pair(feats, coords)
+        self._check_pair(feats, coords, self._coordinates.axes)
         self._feats, self.coords = feats, coords
 
     @property
@@ -133,6 +151,11 @@ class SparseBase(VarLenBase[A]):
     def spatial_shape(self) -> tuple[int, ...]:
         """The declared extent, else the largest coordinate + 1."""
         return self._sites.spatial_shape
+
+    @property
+    def scale(self) -> Scale:
+        """A voxel's size along each axis, as a `Fraction` of the finest. Strides multiply it."""
+        return self._scale_factors
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -148,7 +171,8 @@ class SparseBase(VarLenBase[A]):
 
     @_scale.setter
     def _scale(self, scale: Any) -> None:
-        self._scale_factors = _UNIT_SCALE if scale is None else _checked_scale(scale)
+        axes = self._coordinates.axes
+        self._scale_factors = _UNIT_SCALES[axes] if scale is None else _checked_scale(scale, axes)
 
     def replace(self: Self, feats: A, coords: A | None = None) -> Self:
         """New features on the same sites, sharing their caches, or on other coordinates.
@@ -159,7 +183,7 @@ class SparseBase(VarLenBase[A]):
             result = super().replace(feats)
             self._framework.check_same_device("feats", feats, "coords", self._feats)
             return result
-        self._check_pair(feats, coords)
+        self._check_pair(feats, coords, self._coordinates.axes)
         result = self._with_feats(feats)
         result._coordinates = self._coordinates.showing(coords, None, len(self))
         return result
@@ -189,6 +213,18 @@ class SparseBase(VarLenBase[A]):
     def __len__(self) -> int:
         return self._coordinates.sites().batch_size
 
+    def __repr__(self) -> str:
+        try:
+            batch_size = str(len(self))
+        except (RuntimeError, TypeError, ValueError):  # Coords that are invalid, or being traced.
+            batch_size = "?"
+        rows, *channels = self._feats.shape
+        scale = ", ".join(store_scale(self._scale)) + "," * (len(self._scale) == 1)
+        return (
+            f"{type(self).__name__}(rows={rows}, channels={tuple(channels)}, "
+            f"batch_size={batch_size}, scale=({scale}), dtype={self.dtype}, device={self.device})"
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         sites = store_sites(self._framework, self._sites, self._feats)
         scale = store_scale(self._scale)
@@ -200,8 +236,8 @@ class SparseBase(VarLenBase[A]):
         sites = load_sites(self._framework, state["sites"])
         _check_same_rows(state["feats"].shape[0], len(sites))
         self._feats = state["feats"]
-        self._scale = load_scale(state["scale"])
         self._coordinates = Coordinates.on(self._framework, sites)
+        self._scale = load_scale(state["scale"])
 
     @property
     @untraced
@@ -226,7 +262,7 @@ class SparseBase(VarLenBase[A]):
     @classmethod
     def _from_sites(cls: type[Self], feats: Array, sites: SiteSet) -> Self:
         tensor = object.__new__(cls)
-        tensor._feats, tensor._scale_factors = feats, _UNIT_SCALE
+        tensor._feats, tensor._scale_factors = feats, _UNIT_SCALES[sites.axes]
         tensor._coordinates = Coordinates.on(cls._framework, sites)
         return tensor
 
@@ -267,6 +303,7 @@ class SparseBase(VarLenBase[A]):
     def _merged_with(self: Self, other: "SparseBase") -> Self:
         ours, theirs = self._sites, other._sites
         if not ours.same_sites(theirs):
+            check_same_axes("Combining row by row", [ours.axes, theirs.axes])
             raise ValueError(
                 "Sparse tensors combined row by row need the same coords in the same order; got "
                 f"different ones ({len(ours)} rows in {ours.batch_size} samples, and {len(theirs)} "
@@ -285,6 +322,7 @@ class SparseBase(VarLenBase[A]):
         if any(not isinstance(x, SparseBase) for x in inputs):
             raise TypeError("Batches with coords cannot be joined with batches that have none.")
         if any(x._scale != self._scale for x in inputs):
+            check_same_axes("Joining batches", [x._coordinates.axes for x in inputs])
             raise ValueError(
                 "Joining batches needs equal scales, got "
                 f"{[store_scale(x._scale) for x in inputs]}. Resample them to one."
@@ -318,9 +356,9 @@ class SparseBase(VarLenBase[A]):
         return framework.xp.concatenate([batch, cells], axis=1)
 
     @classmethod
-    def _check_pair(cls, feats: Any, coords: Any) -> None:
+    def _check_pair(cls, feats: Any, coords: Any, axes: int | None = None) -> None:
         cls._check_feats(feats)
-        check_coords(cls._framework, coords)
+        check_coords(cls._framework, coords, axes=axes)
         cls._framework.check_same_device("feats", feats, "coords", coords)
         _check_same_rows(feats.shape[0], coords.shape[0])
 
@@ -353,12 +391,12 @@ def _unpack(data: Mapping[str, Array]) -> tuple[Array, Array]:
     return data["feats"], data["coords"]
 
 
-def _checked_scale(scale: Any) -> Scale:
-    factors = per_axis("scale", scale)
+def _checked_scale(scale: Any, axes: int) -> Scale:
+    factors = per_axis("scale", scale, axes)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if min(fractions := tuple(map(Fraction, factors))) > 0:
             return fractions
-    raise ValueError(f"scale must be one positive, finite number or three, got {scale!r}.")
+    raise ValueError(f"scale must be one positive, finite number or one per axis, got {scale!r}.")
 
 
 def _batch_size(shape: Sequence[int] | None) -> int | None:

@@ -1,14 +1,19 @@
 """The stored form of site sets: plain values and framework arrays, and no class of ours."""
 
-import dataclasses
 from fractions import Fraction
 from typing import Any
 
-from .._core.checks import check_batch_size, check_choice, checked_int, checked_triple
+from .._core.checks import (
+    check_batch_size,
+    check_choice,
+    check_same_axes,
+    checked_int,
+    checked_sizes,
+)
 from .._core.framework import Array, Framework
 from .._geometry.kernel_geometry import KernelGeometry
 from .._geometry.merges import merge_if_repeated
-from .._geometry.site_rules import RULES
+from .._geometry.site_rules import RULES, SiteRule, Spreading
 from .._geometry.sites import Link, SiteSet
 from .coordinates import check_coords, int32_coords
 
@@ -18,19 +23,26 @@ FORMAT = 1
 # That list is all that the long format adds, so other tensors stay readable by the first release.
 _LONG_FORMAT = 2
 _MOST_NESTED, _EARLIER = 64, "earlier"
+# Sites that are not 3D, or a link with one of the options below, which earlier readers would miss.
+_WIDE_FORMAT = 3
+_RULE_OPTIONS = frozenset({"is_cross", "output_padding"})
+_WINDOW = ("kernel", "stride", "padding", "dilation")
 
 Scale = tuple[Fraction, ...]
 
 
 def format_of(stored_sites: dict[str, Any]) -> int:
+    links = (record["link"] or {} for record in _records(stored_sites))
+    if stored_sites["coords"].shape[1] != 4 or any(_RULE_OPTIONS & link.keys() for link in links):
+        return _WIDE_FORMAT
     return _LONG_FORMAT if _EARLIER in stored_sites else FORMAT
 
 
 def check_format(state: dict[str, Any]) -> None:
-    if state.get("format") not in (FORMAT, _LONG_FORMAT):
+    if state.get("format") not in (FORMAT, _LONG_FORMAT, _WIDE_FORMAT):
         raise ValueError(
             f"This tensor was stored in format {state.get('format')!r}, and this version reads "
-            f"formats {FORMAT} and {_LONG_FORMAT}. Upgrade sparse3d-conv."
+            f"formats {FORMAT} to {_WIDE_FORMAT}. Upgrade sparse3d-conv."
         )
 
 
@@ -76,13 +88,31 @@ def _record(sites: SiteSet, parent: Any) -> dict[str, Any]:
             if entries
         ],
         "link": link
-        and {
-            "parent": parent,
-            "rule": next(name for name, rule in RULES.items() if type(link.rule) is rule),
-            "window": dataclasses.asdict(link.rule.geometry),
-            "indice_key": link.indice_key,
-        },
+        and {"parent": parent, **_stored_rule(link.rule), "indice_key": link.indice_key},
     }
+
+
+def _stored_rule(rule: SiteRule) -> dict[str, Any]:
+    stored: dict[str, Any] = {
+        "rule": next(name for name, kind in RULES.items() if type(rule) is kind),
+        "window": {name: getattr(rule.geometry, name) for name in _WINDOW},
+    }
+    if rule.geometry.is_cross:
+        stored["is_cross"] = True
+    if isinstance(rule, Spreading) and rule.output_padding:
+        stored["output_padding"] = rule.output_padding
+    return stored
+
+
+def _loaded_rule(link: dict[str, Any], axes: int) -> SiteRule:
+    check_choice("The stored rule", link["rule"], tuple(RULES))
+    kernel, stride, padding, dilation = (link["window"][name] for name in _WINDOW)
+    kernel = checked_sizes("The stored kernel_size", kernel, axes)
+    geometry = KernelGeometry.strided(kernel, stride, padding, dilation, bool(link.get("is_cross")))
+    if link["rule"] == "spreading" and "output_padding" in link:
+        added = checked_sizes("The stored output_padding", link["output_padding"], axes, 0)
+        return Spreading(geometry, added)
+    return RULES[link["rule"]](geometry)
 
 
 def load_sites(framework: Framework, stored: dict[str, Any], trusted: bool = False) -> SiteSet:
@@ -127,11 +157,10 @@ def _loaded(record: dict[str, Any], rows: SiteSet, parent: SiteSet) -> SiteSet:
     batch_size = checked_int("The stored batch size", record["batch_size"], 0, 2**63)
     check_batch_size(batch_size)
     if extent is not None:
-        extent = checked_triple("The stored spatial_shape", extent, 0, 2**63)
+        extent = checked_sizes("The stored spatial_shape", extent, rows.axes, 0, 2**63)
     if link is not None:
-        check_choice("The stored rule", link["rule"], tuple(RULES))
-        sizes = (link["window"][name] for name in ("kernel", "stride", "padding", "dilation"))
-        link = Link(parent, RULES[link["rule"]](KernelGeometry.strided(*sizes)), link["indice_key"])
+        check_same_axes("A stored link", [parent.axes, rows.axes])
+        link = Link(parent, _loaded_rule(link, rows.axes), link["indice_key"])
     sites = SiteSet(rows.ops, rows.coords, batch_size, extent, link)
     sites.user_entries = {load_scale(scale): entries for scale, entries in record["user_entries"]}
     return sites

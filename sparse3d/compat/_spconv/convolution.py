@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from sparse3d_shared._core.checks import Triple, checked_int
+from sparse3d_shared._core.checks import Sizes, checked_int
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.site_rules import Covering, Spreading
 from sparse3d_shared._geometry.sites import SiteSet
@@ -35,12 +35,11 @@ _LAST_ARGUMENTS = ("record_voxel_count", "large_kernel_fast_algo", "name")
 class _UndilatedSpreading(Spreading):
     """spconv leaves dilation out of a transposed layer's output shape."""
 
-    output_padding: tuple[int, ...]
+    output_padding: Sizes = (0, 0, 0)
 
-    def extent(self, parent_extent: Triple) -> Triple:
+    def extent(self, parent_extent: Sizes) -> Sizes:
         axes = zip(parent_extent, self.geometry.axes(), self.output_padding, strict=True)
-        x, y, z = (max(0, (n - 1) * s - 2 * p + k + more) for n, (k, s, p, _), more in axes)
-        return x, y, z
+        return tuple(max(0, (n - 1) * s - 2 * p + k + more) for n, (k, s, p, _), more in axes)
 
 
 class SparseConvolution(Windowed, Fusable):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,15 +28,19 @@ class IndiceData:
     outputs: Sites
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"window": astuple(self.window)}
+        return vars(self) | {"window": _sizes(self.window)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, window=_stored_geometry(state["window"]))
 
 
+def _sizes(window: KernelGeometry) -> tuple[Any, ...]:
+    return window.kernel, window.stride, window.padding, window.dilation
+
+
 def _stored_geometry(stored: Any) -> KernelGeometry:
     """A geometry from the tuples that pickles hold. Release 0.1.0 stored the object itself."""
-    return KernelGeometry.strided(*(stored if isinstance(stored, tuple) else astuple(stored)))
+    return KernelGeometry.strided(*(stored if isinstance(stored, tuple) else _sizes(stored)))
 
 
 class SparseConvTensor:

@@ -1,6 +1,5 @@
 """Neighbour search by merging sorted keys."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numba
@@ -29,14 +28,11 @@ class _Arguments(NamedTuple):
     # Targets come in key order, so each run's place among the keys only moves forward.
     cursors: Int64Scratch
     ranks: Int32Scratch
+    cells: Int64Scratch
+    sizes: Int64Array
+    strides: Int64Array
     run: int
     samples: int
-    size_x: int
-    size_y: int
-    size_z: int
-    stride_x: int
-    stride_y: int
-    stride_z: int
 
 
 def search(
@@ -45,12 +41,8 @@ def search(
     entries = np.empty((len(targets.keys), geometry.taps), np.int32)
     tasks = -(-len(entries) // _ROWS_PER_TASK)
     workers = min(threads.size(), tasks)
-    # Undilated z taps are consecutive keys, so one search serves such a run of taps.
-    run = geometry.kernel[2] if geometry.dilation[2] == 1 else 1
-    taps = itertools.product(*map(range, geometry.kernel))
-    starts = np.array(list(taps)[::run], np.int64) * geometry.dilation - geometry.padding
-    samples, size_x, size_y, size_z = sources.box.sizes
-    stride_x, stride_y, stride_z = geometry.stride
+    run, axes = geometry.run, len(geometry.kernel)
+    starts = np.array(geometry.positions()[::run], np.int64) * geometry.dilation - geometry.padding
     arguments = _Arguments(
         keys=np.concatenate([sources.keys, np.full(run + 2, MAX_KEYS)]),
         source_order=_SORTED if sources.order is None else sources.order,
@@ -60,16 +52,13 @@ def search(
         starts=starts - sources.box.lows[1:],
         cursors=Scratch(len(starts), np.int64),
         ranks=Scratch(geometry.taps + 1, np.int32),
+        cells=Scratch(axes, np.int64),
+        sizes=np.array(sources.box.sizes[1:], np.int64),
+        strides=np.array(geometry.stride, np.int64),
         run=run,
-        samples=samples,
-        size_x=size_x,
-        size_y=size_y,
-        size_z=size_z,
-        stride_x=stride_x,
-        stride_y=stride_y,
-        stride_z=stride_z,
+        samples=sources.box.sizes[0],
     )
-    Job(compiled(_search_kernel), tasks, workers, arguments).run(threads)
+    Job(compiled(_search_kernel, f"{axes}d"), tasks, workers, arguments).run(threads)
     return entries
 
 
@@ -88,7 +77,10 @@ def _leap(keys: np.ndarray, rank: int, key: int) -> int:
     return end
 
 
-def _search_kernel() -> Any:
+def _search_kernel(variant: str) -> Any:
+    axes = int(variant.removesuffix("d"))  # A constant, so the loops over axes are unrolled.
+    width, last = axes + 1, axes - 1
+
     def kernel(job: Any) -> None:
         worker = claim_worker(job)
         if worker < 0:
@@ -97,32 +89,38 @@ def _search_kernel() -> Any:
         keys, coords, entries, starts = args.keys, args.coords, args.entries, args.starts
         source_order, target_order = args.source_order, args.target_order
         cursors, ranks, run = args.cursors, args.ranks, args.run
-        samples, size_x, size_y, size_z = args.samples, args.size_x, args.size_y, args.size_z
-        runs, at = len(starts) // 3, np.uint64
+        samples, cells, sizes, strides = args.samples, args.cells, args.sizes, args.strides
+        runs, at, line_size = len(starts) // axes, np.uint64, sizes[last]
         taps = runs * run
 
         task = claim_task(job)
         while task >= 0:
             cursors[:] = 0
             first = task * _ROWS_PER_TASK
-            for position in range(first, min(first + _ROWS_PER_TASK, len(coords) // 4)):
+            for position in range(first, min(first + _ROWS_PER_TASK, len(coords) // width)):
                 row = np.int64(target_order[position]) if len(target_order) else position
                 if position + _AHEAD < len(target_order):
                     ahead = target_order[position + _AHEAD]
-                    prefetch(coords, 4 * ahead)
+                    prefetch(coords, width * ahead)
                     for tap in range(0, taps + 16, 16):
                         prefetch(entries, ahead * taps + tap)
-                sample, cell_x = np.int64(coords[4 * row]), coords[4 * row + 1] * args.stride_x
-                cell_y = coords[4 * row + 2] * args.stride_y
-                cell_z = coords[4 * row + 3] * args.stride_z
+                sample = np.int64(coords[at(width * row)])
+                for axis in range(last):
+                    cells[at(axis)] = coords[at(width * row + 1 + axis)] * strides[at(axis)]
+                last_cell = coords[at(width * row + axes)] * strides[last]
                 ranks[:taps] = -1
                 for number in range(runs if sample < samples else 0):
-                    x, y = cell_x + starts[at(3 * number)], cell_y + starts[at(3 * number + 1)]
-                    if at(x) >= at(size_x) or at(y) >= at(size_y):
+                    # Unsigned, since the line of a cell outside the box may wrap around.
+                    lines_before, is_outside = at(sample), False
+                    for axis in range(last):
+                        cell = at(cells[at(axis)] + starts[at(axes * number + axis)])
+                        is_outside |= cell >= at(sizes[at(axis)])
+                        lines_before = lines_before * at(sizes[at(axis)]) + cell
+                    if is_outside:
                         continue
-                    z = cell_z + starts[at(3 * number + 2)]
-                    line = ((sample * size_x + x) * size_y + y) * size_z
-                    low, end = line + min(max(z, 0), size_z), line + min(z + run, size_z)
+                    z = last_cell + starts[at(axes * number + last)]
+                    line = np.int64(lines_before) * line_size
+                    low, end = line + min(max(z, 0), line_size), line + min(z + run, line_size)
                     # Most moves are short, and without a branch they cost no misprediction.
                     rank = cursors[at(number)]
                     rank += (keys[at(rank)] < low) + (keys[at(rank + 1)] < low)

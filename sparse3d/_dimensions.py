@@ -1,0 +1,225 @@
+"""Convolution and pooling in one, two and four dimensions, and going from one number to another."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from sparse3d_shared._core.checks import Size
+from sparse3d_shared._layers.convolution import ConvBase, InverseConvBase, TransposedConvBase
+from sparse3d_shared._layers.weightless import CollapseBase, PoolBase
+from sparse3d_shared._ops.collapsing import collapse
+from sparse3d_shared._ops.convolution import describe
+
+from ._arrays.framework import TORCH
+from ._autograd.row_reduce import reduce_rows
+from ._convolution import _Convolution, convolve
+from ._tensors import SparseTensor
+from ._weightless import Weightless
+
+
+def sparse_conv(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Size = 1,
+    dilation: Size = 1,
+    padding: Size | None = None,
+    indice_key: Hashable = None,
+    *,
+    groups: int = 1,
+    site_rule: str = "covering",
+    onto: SparseTensor | torch.Tensor | None = None,
+    kernel_shape: str = "box",
+    kernel_size: Size | None = None,
+) -> SparseTensor:
+    """`SparseConv3d` for any D, with a (C_out, *kernel, C_in / groups) weight.
+
+    A cross needs `kernel_size`, since its weight has one axis for all the taps.
+    """
+    kernel = _kernel_settings(x, kernel_shape, kernel_size)
+    conv = describe(TORCH, "forward", stride, dilation, padding, site_rule, groups, **kernel)
+    return convolve(x, weight, bias, conv, indice_key, onto)
+
+
+def sparse_inverse_conv(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Size = 1,
+    dilation: Size = 1,
+    indice_key: Hashable = None,
+    *,
+    groups: int = 1,
+    site_rule: str = "covering",
+    padding: Size | None = None,
+    onto: SparseTensor | torch.Tensor | None = None,
+    kernel_shape: str = "box",
+    kernel_size: Size | None = None,
+) -> SparseTensor:
+    """`SparseInverseConv3d` for any D, with a (C_in, *kernel, C_out / groups) weight.
+
+    A cross needs `kernel_size`, since its weight has one axis for all the taps.
+    """
+    kernel = _kernel_settings(x, kernel_shape, kernel_size)
+    conv = describe(TORCH, "inverse", stride, dilation, padding, site_rule, groups, **kernel)
+    return convolve(x, weight, bias, conv, indice_key, onto)
+
+
+def sparse_conv_transpose(
+    x: SparseTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Size = 1,
+    dilation: Size = 1,
+    padding: Size | None = None,
+    indice_key: Hashable = None,
+    *,
+    groups: int = 1,
+    onto: SparseTensor | torch.Tensor | None = None,
+    output_padding: Size = 0,
+    kernel_shape: str = "box",
+    kernel_size: Size | None = None,
+) -> SparseTensor:
+    """`SparseConvTranspose3d` for any D, with a (C_in, *kernel, C_out / groups) weight.
+
+    A cross needs `kernel_size`, since its weight has one axis for all the taps.
+    """
+    kernel = _kernel_settings(x, kernel_shape, kernel_size)
+    conv = describe(
+        TORCH,
+        "transposed",
+        stride,
+        dilation,
+        padding,
+        groups=groups,
+        output_padding=output_padding,
+        **kernel,
+    )
+    return convolve(x, weight, bias, conv, indice_key, onto)
+
+
+def _kernel_settings(
+    x: SparseTensor, kernel_shape: str, kernel_size: Size | None
+) -> dict[str, Any]:
+    SparseTensor._check_instance("x", x)
+    return {"axes": x._coordinates.axes, "kernel_shape": kernel_shape, "kernel_size": kernel_size}
+
+
+def sparse_collapse(
+    x: SparseTensor, axis: int = -1, reduce: str = "max", *, size: int | None = None
+) -> SparseTensor:
+    """The tensor without one spatial axis, such as a bird's-eye view of a 3D one.
+
+    Voxels that differ only along `axis` become one. The result is sorted, keeps the scale and any
+    declared extent of the other axes, and has no link. Differentiable.
+
+    Args:
+        x: A tensor of two or more axes.
+        axis: 0 for x, 1 for y, and so on; the batch column does not count. -1 is the last.
+        reduce: "max", "mean" or "sum" of the voxels present, or "concat" to fold the axis into the
+            channels: `out[row, c * size + cell] = x[voxel, c]`, with zeros for the absent.
+        size: For "concat", the cells along the axis. Default: the declared `spatial_shape`'s.
+    """
+    SparseTensor._check_instance("x", x)
+    return collapse(x, reduce_rows, axis, reduce, size)
+
+
+class SparseCollapse(CollapseBase[SparseTensor], Weightless):
+    """`sparse_collapse` as a layer, with the same arguments."""
+
+
+class SparseConv1d(ConvBase[SparseTensor], _Convolution):
+    """`SparseConv3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class SparseConv2d(ConvBase[SparseTensor], _Convolution):
+    """`SparseConv3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class SparseConv4d(ConvBase[SparseTensor], _Convolution):
+    """`SparseConv3d` for coords of shape (N, 5)."""
+
+    _axes = 4
+
+
+class SparseInverseConv1d(InverseConvBase[SparseTensor], _Convolution):
+    """`SparseInverseConv3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class SparseInverseConv2d(InverseConvBase[SparseTensor], _Convolution):
+    """`SparseInverseConv3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class SparseInverseConv4d(InverseConvBase[SparseTensor], _Convolution):
+    """`SparseInverseConv3d` for coords of shape (N, 5)."""
+
+    _axes = 4
+
+
+class SparseConvTranspose1d(TransposedConvBase[SparseTensor], _Convolution):
+    """`SparseConvTranspose3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class SparseConvTranspose2d(TransposedConvBase[SparseTensor], _Convolution):
+    """`SparseConvTranspose3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class SparseConvTranspose4d(TransposedConvBase[SparseTensor], _Convolution):
+    """`SparseConvTranspose3d` for coords of shape (N, 5)."""
+
+    _axes = 4
+
+
+class SparseMaxPool1d(PoolBase[SparseTensor], Weightless):
+    """`SparseMaxPool3d` for coords of shape (N, 2)."""
+
+    _op = "max"
+    _axes = 1
+
+
+class SparseMaxPool2d(PoolBase[SparseTensor], Weightless):
+    """`SparseMaxPool3d` for coords of shape (N, 3)."""
+
+    _op = "max"
+    _axes = 2
+
+
+class SparseMaxPool4d(PoolBase[SparseTensor], Weightless):
+    """`SparseMaxPool3d` for coords of shape (N, 5)."""
+
+    _op = "max"
+    _axes = 4
+
+
+class SparseAvgPool1d(PoolBase[SparseTensor], Weightless):
+    """`SparseAvgPool3d` for coords of shape (N, 2)."""
+
+    _op = "mean"
+    _axes = 1
+
+
+class SparseAvgPool2d(PoolBase[SparseTensor], Weightless):
+    """`SparseAvgPool3d` for coords of shape (N, 3)."""
+
+    _op = "mean"
+    _axes = 2
+
+
+class SparseAvgPool4d(PoolBase[SparseTensor], Weightless):
+    """`SparseAvgPool3d` for coords of shape (N, 5)."""
+
+    _op = "mean"
+    _axes = 4
