@@ -246,3 +246,57 @@ class SparseConvTranspose3d(TransposedConvBase[SparseTensor], _Convolution):
         output_padding: Cells added at the far end of the dense output shape, as in PyTorch. Without
             a declared extent nothing is clipped, so it changes nothing.
     """
+
+
+class SparseConv1d(ConvBase[SparseTensor], _Convolution):
+    """`SparseConv3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class SparseConv2d(ConvBase[SparseTensor], _Convolution):
+    """`SparseConv3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class SparseConv4d(ConvBase[SparseTensor], _Convolution):
+    """`SparseConv3d` for coords of shape (N, 5)."""
+
+    _axes = 4
+
+
+class SparseInverseConv1d(InverseConvBase[SparseTensor], _Convolution):
+    """`SparseInverseConv3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class SparseInverseConv2d(InverseConvBase[SparseTensor], _Convolution):
+    """`SparseInverseConv3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class SparseInverseConv4d(InverseConvBase[SparseTensor], _Convolution):
+    """`SparseInverseConv3d` for coords of shape (N, 5)."""
+
+    _axes = 4
+
+
+class SparseConvTranspose1d(TransposedConvBase[SparseTensor], _Convolution):
+    """`SparseConvTranspose3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class SparseConvTranspose2d(TransposedConvBase[SparseTensor], _Convolution):
+    """`SparseConvTranspose3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class SparseConvTranspose4d(TransposedConvBase[SparseTensor], _Convolution):
+    """`SparseConvTranspose3d` for coords of shape (N, 5)."""
+
+    _axes = 4

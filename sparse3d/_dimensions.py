@@ -1,4 +1,4 @@
-"""Convolution and pooling in one, two and four dimensions, and going from one number to another."""
+"""Functions for any number of axes, and removing an axis."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from sparse3d_shared._core.checks import Size
-from sparse3d_shared._layers.convolution import ConvBase, InverseConvBase, TransposedConvBase
-from sparse3d_shared._layers.weightless import CollapseBase, PoolBase
+from sparse3d_shared._layers.weightless import CollapseBase
 from sparse3d_shared._ops.collapsing import collapse
 from sparse3d_shared._ops.convolution import describe
 
 from ._arrays.framework import TORCH
 from ._autograd.row_reduce import reduce_rows
-from ._convolution import _Convolution, convolve
+from ._convolution import convolve
 from ._tensors import SparseTensor
 from ._weightless import Weightless
 
@@ -127,99 +126,3 @@ def sparse_collapse(
 
 class SparseCollapse(CollapseBase[SparseTensor], Weightless):
     """`sparse_collapse` as a layer, with the same arguments."""
-
-
-class SparseConv1d(ConvBase[SparseTensor], _Convolution):
-    """`SparseConv3d` for coords of shape (N, 2)."""
-
-    _axes = 1
-
-
-class SparseConv2d(ConvBase[SparseTensor], _Convolution):
-    """`SparseConv3d` for coords of shape (N, 3)."""
-
-    _axes = 2
-
-
-class SparseConv4d(ConvBase[SparseTensor], _Convolution):
-    """`SparseConv3d` for coords of shape (N, 5)."""
-
-    _axes = 4
-
-
-class SparseInverseConv1d(InverseConvBase[SparseTensor], _Convolution):
-    """`SparseInverseConv3d` for coords of shape (N, 2)."""
-
-    _axes = 1
-
-
-class SparseInverseConv2d(InverseConvBase[SparseTensor], _Convolution):
-    """`SparseInverseConv3d` for coords of shape (N, 3)."""
-
-    _axes = 2
-
-
-class SparseInverseConv4d(InverseConvBase[SparseTensor], _Convolution):
-    """`SparseInverseConv3d` for coords of shape (N, 5)."""
-
-    _axes = 4
-
-
-class SparseConvTranspose1d(TransposedConvBase[SparseTensor], _Convolution):
-    """`SparseConvTranspose3d` for coords of shape (N, 2)."""
-
-    _axes = 1
-
-
-class SparseConvTranspose2d(TransposedConvBase[SparseTensor], _Convolution):
-    """`SparseConvTranspose3d` for coords of shape (N, 3)."""
-
-    _axes = 2
-
-
-class SparseConvTranspose4d(TransposedConvBase[SparseTensor], _Convolution):
-    """`SparseConvTranspose3d` for coords of shape (N, 5)."""
-
-    _axes = 4
-
-
-class SparseMaxPool1d(PoolBase[SparseTensor], Weightless):
-    """`SparseMaxPool3d` for coords of shape (N, 2)."""
-
-    _op = "max"
-    _axes = 1
-
-
-class SparseMaxPool2d(PoolBase[SparseTensor], Weightless):
-    """`SparseMaxPool3d` for coords of shape (N, 3)."""
-
-    _op = "max"
-    _axes = 2
-
-
-class SparseMaxPool4d(PoolBase[SparseTensor], Weightless):
-    """`SparseMaxPool3d` for coords of shape (N, 5)."""
-
-    _op = "max"
-    _axes = 4
-
-
-class SparseAvgPool1d(PoolBase[SparseTensor], Weightless):
-    """`SparseAvgPool3d` for coords of shape (N, 2)."""
-
-    _op = "mean"
-    _axes = 1
-
-
-class SparseAvgPool2d(PoolBase[SparseTensor], Weightless):
-    """`SparseAvgPool3d` for coords of shape (N, 3)."""
-
-    _op = "mean"
-    _axes = 2
-
-
-class SparseAvgPool4d(PoolBase[SparseTensor], Weightless):
-    """`SparseAvgPool3d` for coords of shape (N, 5)."""
-
-    _op = "mean"
-    _axes = 4

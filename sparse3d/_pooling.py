@@ -30,6 +30,48 @@ class SparseAvgPool3d(PoolBase[SparseTensor], Weightless):
     _op = "mean"
 
 
+class SparseMaxPool1d(PoolBase[SparseTensor], Weightless):
+    """`SparseMaxPool3d` for coords of shape (N, 2)."""
+
+    _op = "max"
+    _axes = 1
+
+
+class SparseMaxPool2d(PoolBase[SparseTensor], Weightless):
+    """`SparseMaxPool3d` for coords of shape (N, 3)."""
+
+    _op = "max"
+    _axes = 2
+
+
+class SparseMaxPool4d(PoolBase[SparseTensor], Weightless):
+    """`SparseMaxPool3d` for coords of shape (N, 5)."""
+
+    _op = "max"
+    _axes = 4
+
+
+class SparseAvgPool1d(PoolBase[SparseTensor], Weightless):
+    """`SparseAvgPool3d` for coords of shape (N, 2)."""
+
+    _op = "mean"
+    _axes = 1
+
+
+class SparseAvgPool2d(PoolBase[SparseTensor], Weightless):
+    """`SparseAvgPool3d` for coords of shape (N, 3)."""
+
+    _op = "mean"
+    _axes = 2
+
+
+class SparseAvgPool4d(PoolBase[SparseTensor], Weightless):
+    """`SparseAvgPool3d` for coords of shape (N, 5)."""
+
+    _op = "mean"
+    _axes = 4
+
+
 class SparseGlobalMaxPool(GlobalPoolBase, Weightless):
     """Each sample's greatest values, as a plain (B, *C) array. An empty sample gives 0."""
 

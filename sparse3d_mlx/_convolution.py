@@ -131,3 +131,57 @@ class MlxSparseConvTranspose3d(TransposedConvBase[MlxSparseTensor], _Convolution
 
     See `sparse3d.SparseConvTranspose3d`.
     """
+
+
+class MlxSparseConv1d(ConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseConv3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class MlxSparseConv2d(ConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseConv3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class MlxSparseConv4d(ConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseConv3d` for coords of shape (N, 5)."""
+
+    _axes = 4
+
+
+class MlxSparseInverseConv1d(InverseConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseInverseConv3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class MlxSparseInverseConv2d(InverseConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseInverseConv3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class MlxSparseInverseConv4d(InverseConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseInverseConv3d` for coords of shape (N, 5)."""
+
+    _axes = 4
+
+
+class MlxSparseConvTranspose1d(TransposedConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseConvTranspose3d` for coords of shape (N, 2)."""
+
+    _axes = 1
+
+
+class MlxSparseConvTranspose2d(TransposedConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseConvTranspose3d` for coords of shape (N, 3)."""
+
+    _axes = 2
+
+
+class MlxSparseConvTranspose4d(TransposedConvBase[MlxSparseTensor], _Convolution):
+    """`MlxSparseConvTranspose3d` for coords of shape (N, 5)."""
+
+    _axes = 4

@@ -1,4 +1,4 @@
-"""Convolution and pooling in one, two and four dimensions, and going from one number to another."""
+"""Functions for any number of axes, and removing an axis."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,14 +6,13 @@ from typing import Any
 import mlx.core as mx
 
 from sparse3d_shared._core.checks import Size
-from sparse3d_shared._layers.convolution import ConvBase, InverseConvBase, TransposedConvBase
-from sparse3d_shared._layers.weightless import CollapseBase, PoolBase
+from sparse3d_shared._layers.weightless import CollapseBase
 from sparse3d_shared._ops.collapsing import collapse
 from sparse3d_shared._ops.convolution import describe
 
 from ._arrays.framework import MLX
 from ._autograd.row_reduce import reduce_rows
-from ._convolution import _Convolution, convolve
+from ._convolution import convolve
 from ._tensors import MlxSparseTensor
 from ._weightless import Weightless
 
@@ -116,99 +115,3 @@ def mlx_sparse_collapse(
 
 class MlxSparseCollapse(CollapseBase[MlxSparseTensor], Weightless):
     """`mlx_sparse_collapse` as a layer, with the same arguments."""
-
-
-class MlxSparseConv1d(ConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseConv3d` for coords of shape (N, 2)."""
-
-    _axes = 1
-
-
-class MlxSparseConv2d(ConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseConv3d` for coords of shape (N, 3)."""
-
-    _axes = 2
-
-
-class MlxSparseConv4d(ConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseConv3d` for coords of shape (N, 5)."""
-
-    _axes = 4
-
-
-class MlxSparseInverseConv1d(InverseConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseInverseConv3d` for coords of shape (N, 2)."""
-
-    _axes = 1
-
-
-class MlxSparseInverseConv2d(InverseConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseInverseConv3d` for coords of shape (N, 3)."""
-
-    _axes = 2
-
-
-class MlxSparseInverseConv4d(InverseConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseInverseConv3d` for coords of shape (N, 5)."""
-
-    _axes = 4
-
-
-class MlxSparseConvTranspose1d(TransposedConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseConvTranspose3d` for coords of shape (N, 2)."""
-
-    _axes = 1
-
-
-class MlxSparseConvTranspose2d(TransposedConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseConvTranspose3d` for coords of shape (N, 3)."""
-
-    _axes = 2
-
-
-class MlxSparseConvTranspose4d(TransposedConvBase[MlxSparseTensor], _Convolution):
-    """`MlxSparseConvTranspose3d` for coords of shape (N, 5)."""
-
-    _axes = 4
-
-
-class MlxSparseMaxPool1d(PoolBase[MlxSparseTensor], Weightless):
-    """`MlxSparseMaxPool3d` for coords of shape (N, 2)."""
-
-    _op = "max"
-    _axes = 1
-
-
-class MlxSparseMaxPool2d(PoolBase[MlxSparseTensor], Weightless):
-    """`MlxSparseMaxPool3d` for coords of shape (N, 3)."""
-
-    _op = "max"
-    _axes = 2
-
-
-class MlxSparseMaxPool4d(PoolBase[MlxSparseTensor], Weightless):
-    """`MlxSparseMaxPool3d` for coords of shape (N, 5)."""
-
-    _op = "max"
-    _axes = 4
-
-
-class MlxSparseAvgPool1d(PoolBase[MlxSparseTensor], Weightless):
-    """`MlxSparseAvgPool3d` for coords of shape (N, 2)."""
-
-    _op = "mean"
-    _axes = 1
-
-
-class MlxSparseAvgPool2d(PoolBase[MlxSparseTensor], Weightless):
-    """`MlxSparseAvgPool3d` for coords of shape (N, 3)."""
-
-    _op = "mean"
-    _axes = 2
-
-
-class MlxSparseAvgPool4d(PoolBase[MlxSparseTensor], Weightless):
-    """`MlxSparseAvgPool3d` for coords of shape (N, 5)."""
-
-    _op = "mean"
-    _axes = 4

@@ -21,6 +21,48 @@ class MlxSparseAvgPool3d(PoolBase[MlxSparseTensor], Weightless):
     _op = "mean"
 
 
+class MlxSparseMaxPool1d(PoolBase[MlxSparseTensor], Weightless):
+    """`MlxSparseMaxPool3d` for coords of shape (N, 2)."""
+
+    _op = "max"
+    _axes = 1
+
+
+class MlxSparseMaxPool2d(PoolBase[MlxSparseTensor], Weightless):
+    """`MlxSparseMaxPool3d` for coords of shape (N, 3)."""
+
+    _op = "max"
+    _axes = 2
+
+
+class MlxSparseMaxPool4d(PoolBase[MlxSparseTensor], Weightless):
+    """`MlxSparseMaxPool3d` for coords of shape (N, 5)."""
+
+    _op = "max"
+    _axes = 4
+
+
+class MlxSparseAvgPool1d(PoolBase[MlxSparseTensor], Weightless):
+    """`MlxSparseAvgPool3d` for coords of shape (N, 2)."""
+
+    _op = "mean"
+    _axes = 1
+
+
+class MlxSparseAvgPool2d(PoolBase[MlxSparseTensor], Weightless):
+    """`MlxSparseAvgPool3d` for coords of shape (N, 3)."""
+
+    _op = "mean"
+    _axes = 2
+
+
+class MlxSparseAvgPool4d(PoolBase[MlxSparseTensor], Weightless):
+    """`MlxSparseAvgPool3d` for coords of shape (N, 5)."""
+
+    _op = "mean"
+    _axes = 4
+
+
 class MlxSparseGlobalMaxPool(GlobalPoolBase, Weightless):
     """Each sample's greatest values, as a plain (B, *C) array. An empty sample gives 0.
 
