@@ -41,7 +41,8 @@ class FrontEnd:
     def sparse(self, feats, coords, *args, dtype="float32", **kwargs):
         feats = np.asarray(feats, np.float64)
         feats = self.array(feats[:, None] if feats.ndim == 1 else feats, dtype)
-        coords = self.array(np.asarray(coords, np.int32).reshape(-1, 4))
+        coords = np.asarray(coords, np.int32)
+        coords = self.array(coords if coords.ndim == 2 else coords.reshape(-1, 4))
         return self.SparseTensor(feats, coords, *args, **kwargs)
 
     def list(self, value):

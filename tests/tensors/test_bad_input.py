@@ -29,7 +29,8 @@ def test_other_integer_coordinates_work(fe, backend, dtype):
     [
         ((2, 1), np.zeros((2, 4), "f4"), {}, TypeError, "integers.*float32.*voxelize"),
         ((2, 1), np.zeros((2, 4), bool), {}, TypeError, "integers"),
-        ((2, 1), np.zeros((2, 3), "i4"), {}, ValueError, r"\(N, 4\), got \(2, 3\)"),
+        ((2, 1), np.zeros((2, 1), "i4"), {}, ValueError, r"1 to 4 axes, got \(2, 1\)"),
+        ((2, 1), np.zeros((2, 6), "i4"), {}, ValueError, r"1 to 4 axes, got \(2, 6\)"),
         ((3, 1), line(0, 1), {}, ValueError, "3 rows but coords has 2"),
         ((), line(0), {}, ValueError, "scalar"),
         ((1, 1), line(0), {"spatial_shape": (4, 4)}, ValueError, "spatial_shape"),

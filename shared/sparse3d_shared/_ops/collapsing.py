@@ -87,12 +87,8 @@ def _checked_size(sites: SiteSet, axis: int, size: int | None) -> int:
 def _folded(x: SparseBase, reduce_rows: ReduceRows, columns: RowMap, axis: int, size: int) -> Array:
     if x.feats.ndim != 2:
         raise ValueError(f"feats must have shape (N, C), got {tuple(x.feats.shape)}. Reshape x.")
-    ops, coords, count, channels = (
-        columns.ops,
-        x._sites.coords,
-        columns.target_count,
-        x.feats.shape[1],
-    )
+    ops, coords = columns.ops, x._sites.coords
+    count, channels = columns.target_count, x.feats.shape[1]
     check_row_count("The array of all cells", count * size)
 
     def build() -> RowMap:
