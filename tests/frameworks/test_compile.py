@@ -251,3 +251,18 @@ def test_a_gradient_penalty_through_a_unet():
     assert torch.autograd.gradgradcheck(
         lambda f: model(x.replace(f)).feats, [feats], fast_mode=True
     )
+
+
+@pytest.mark.parametrize(("axes", "kernel_shape"), [(1, "box"), (2, "cross"), (4, "cross")])
+def test_other_axes_and_crosses_stay_in_one_graph(axes, kernel_shape):
+    model = getattr(sparse3d, f"SparseConv{axes}d")(4, 4, 3, kernel_shape=kernel_shape)
+    settings = {"kernel_shape": "cross", "kernel_size": 3} if kernel_shape == "cross" else {}
+
+    def twice(x):
+        return sparse3d.sparse_conv(model(x), model.weight, **settings)
+
+    compiled = torch.compile(twice, backend="aot_eager", fullgraph=TRACES_TENSORS)
+    for rows in (5, 7):
+        coords = torch.from_numpy(random_sites(np.random.default_rng(0), rows, (4, 2, 2, 2)[:axes]))
+        x = SparseTensor(torch.randn(rows, 4, requires_grad=True), coords)
+        assert_close(results(compiled, model, x), results(twice, model, x))

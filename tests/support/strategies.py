@@ -23,3 +23,23 @@ def geometries():
         "padding": st.none() | triples(0, 2),
     }
     return st.tuples(triples(1, 4), st.fixed_dictionaries(options))
+
+
+@st.composite
+def layers_of_any_axes(draw, max_size=24):
+    """Sites of one to four axes, and the keyword arguments of a box or cross layer for them."""
+    axes, is_cross = draw(st.integers(1, 4)), draw(st.booleans())
+
+    def sizes(values):
+        return st.tuples(*[st.sampled_from(values)] * axes)
+
+    site = st.tuples(st.integers(0, 1), *[st.integers(-2, 8 // axes - 1)] * axes)
+    sites = draw(st.lists(site, min_size=1, max_size=max_size, unique=True))
+    options = {
+        "kernel_size": sizes((3, 1, 5) if is_cross else (3, 2, 1)),
+        "stride": st.just((1,) * axes) | sizes((2, 1, 3)),
+        "dilation": st.just((1,) * axes) | sizes((2, 1)),
+        "padding": st.none() | sizes((0, 1, 2)),
+        "kernel_shape": st.just("cross" if is_cross else "box"),
+    }
+    return np.array(sites, np.int32), draw(st.fixed_dictionaries(options))
