@@ -34,7 +34,7 @@ class SparseSequential(Layer, nn.Sequential, SequenceBase):
     """
 
     _sample_norms = (nn.GroupNorm, nn.InstanceNorm1d, nn.LazyInstanceNorm1d)
-    _sparse_norm = "SparseGroupNorm"
+    _prefix = "Sparse"
 
     def __init__(self, *layers: nn.Module | dict[str, nn.Module]) -> None:
         super().__init__(OrderedDict(named_layers(layers, nn.Module)))

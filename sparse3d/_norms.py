@@ -1,10 +1,11 @@
-"""Group and layer normalisation."""
+"""Group, instance and layer normalisation."""
 
 import math
 
 import torch
 from torch import nn
 
+from sparse3d_shared._core.checks import checked_int
 from sparse3d_shared._ops.normalisation import LAYER, Normalisation
 from sparse3d_shared._ops.norms import (
     check_groups,
@@ -46,6 +47,42 @@ class SparseGroupNorm(Layer, nn.GroupNorm):
 
 class SparseGroupNorm32(SparseGroupNorm):
     """`SparseGroupNorm`, which already computes half-precision features in float32."""
+
+
+class SparseInstanceNorm(Layer):
+    """Normalises each channel over the rows of each sample, in training and in eval mode alike.
+
+    Args:
+        num_features: C.
+        eps: Added to the biased variance.
+        affine: Whether to learn a (C,) `weight` and `bias`.
+    """
+
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+
+    def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = False) -> None:
+        super().__init__()
+        self.num_features = checked_int("num_features", num_features)
+        self.eps, self.affine = eps, affine
+        for name in ("weight", "bias"):
+            parameter = nn.Parameter(torch.empty(self.num_features)) if affine else None
+            self.register_parameter(name, parameter)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Set any `weight` to ones and any `bias` to zeros."""
+        if self.weight is not None and self.bias is not None:
+            nn.init.ones_(self.weight)
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Batch) -> Batch:
+        VarLenTensor._check_instance("x", input)
+        settings = self.num_features, self.num_features, self.weight, self.bias, self.eps
+        return input.replace(group_normalise(input, *settings).to(input.dtype))
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}, affine={self.affine}"
 
 
 class SparseLayerNorm(Layer, nn.LayerNorm):

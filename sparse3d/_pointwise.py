@@ -60,6 +60,13 @@ class SparseReLU(Layer, nn.ReLU):
         return on_feats(input, super().forward)
 
 
+class SparseLeakyReLU(Layer, nn.LeakyReLU):
+    """`nn.LeakyReLU` on the features."""
+
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        return on_feats(input, super().forward)
+
+
 class SparseSiLU(Layer, nn.SiLU):
     """`nn.SiLU` on the features."""
 
@@ -73,6 +80,13 @@ class SparseGELU(Layer, nn.GELU):
     def __init__(self, approximate: str = "none") -> None:
         check_choice("approximate", approximate, ("none", "tanh"))
         super().__init__(approximate)
+
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        return on_feats(input, super().forward)
+
+
+class SparseDropout(Layer, nn.Dropout):
+    """`nn.Dropout` on the features. Each value is dropped alone, and the sites stay."""
 
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         return on_feats(input, super().forward)

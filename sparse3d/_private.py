@@ -1,15 +1,17 @@
 """Everything private to PyTorch that the library uses, so that a new release breaks one file."""
 
+import collections
+import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.fx._pytree import register_pytree_flatten_spec
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 # The library that has PyTorch's OpenMP runtime among its dependencies.
 EXTENSION_FILE = torch._C.__file__
@@ -24,6 +26,8 @@ _dispatch_modes, _function_modes = (
     torch._C._len_torch_function_stack,
 )
 
+# How many dispatch modes watch this thread. `FlopCounterMode` is one.
+count_dispatch_modes = _dispatch_modes
 # Whether a tensor is one of autograd's zeros, which have a shape but no memory.
 is_zero_tensor = torch.Tensor._is_zerotensor
 # Whether a gradient is one of many, as `is_grads_batched` makes them. It has no memory either.
@@ -105,6 +109,35 @@ def break_graph(reason: str) -> None:
         comptime(
             lambda context: context.graph_break(context.get_local("reason").as_python_constant())
         )
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which would take seconds to import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def flop_counters() -> list[Any]:
+    """Each `FlopCounterMode` that watches this thread."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    counters = [getattr(mode, "counter", mode) for mode in modes]
+    return [counter for counter in counters if hasattr(counter, "flop_counts")]
+
+
+@contextlib.contextmanager
+def replacing_flops(counter: Any, operator: Any, flops: int) -> Iterator[None]:
+    """Count `flops` for the running modules, in place of whatever runs inside.
+
+    A registered formula would need every product to be an operator, which slows each call.
+    """
+    counts = counter.flop_counts
+    counter.flop_counts = collections.defaultdict(collections.Counter)
+    try:
+        yield
+    finally:
+        counter.flop_counts = counts
+    for module in set(counter.mod_tracker.parents):
+        counts[module][operator] += flops
 
 
 def register_one_leaf(

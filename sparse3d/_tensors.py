@@ -1,15 +1,18 @@
 """The tensor classes. Their logic is in the shared layer; this adds PyTorch's conventions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
 
 from ._arrays.framework import TORCH
 from ._compile.attributes import make_traceable
+from ._interop.coo import from_coo, to_coo
+from ._interop.functions import call_function
 from ._interop.pytree import Structure, register_pytree
 from ._interop.transport import register_transport
 from ._private import pose_as_dataclass
@@ -34,6 +37,12 @@ class VarLenTensor(VarLenBase[torch.Tensor]):
         make_traceable(cls)
         register_pytree(cls)
         register_transport(cls)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return call_function(VarLenTensor, func, args, kwargs or {})
 
     @property
     def shape(self) -> torch.Size:
@@ -84,6 +93,14 @@ class VarLenTensor(VarLenBase[torch.Tensor]):
         """A copy with features and coordinates of its own, which still shares cached maps."""
         return self._transferred(self.feats.clone())
 
+    def sigmoid(self: Batch) -> Batch:
+        """`torch.sigmoid(x)`. `nn.functional.sigmoid` calls this method."""
+        return self._with_feats(self.feats.sigmoid())
+
+    def tanh(self: Batch) -> Batch:
+        """`torch.tanh(x)`. `nn.functional.tanh` calls this method."""
+        return self._with_feats(self.feats.tanh())
+
     def pin_memory(self: Batch) -> Batch:
         """With the features, but not the coordinates, in page-locked memory."""
         return self._with_feats(self.feats.pin_memory())
@@ -113,6 +130,20 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
     def spatial_shape(self) -> torch.Size:
         """The declared extent, else the largest coordinate + 1."""
         return torch.Size(super().spatial_shape)
+
+    @untraced
+    def to_sparse_coo(self) -> torch.Tensor:
+        """The coalesced (B, *spatial_shape, *C) COO tensor, dense in C. Differentiable."""
+        return to_coo(self)
+
+    @classmethod
+    @untraced
+    def from_sparse_coo(cls: type[Sparse], tensor: torch.Tensor) -> Sparse:
+        """The sorted entries of a (B, *spatial, *C) COO tensor, dense in C. Differentiable.
+
+        Entries at one index are summed, as PyTorch defines them. The result declares the extent.
+        """
+        return from_coo(cls, tensor)
 
     @classmethod
     def full(

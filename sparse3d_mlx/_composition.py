@@ -25,7 +25,7 @@ class MlxSparseSequential(nn.Module, SparseLayer, SequenceBase):
     """
 
     _sample_norms = (nn.GroupNorm, nn.InstanceNorm)
-    _sparse_norm = "MlxSparseGroupNorm"
+    _prefix = "MlxSparse"
 
     def __init__(self, *layers: nn.Module | dict[str, nn.Module]) -> None:
         super().__init__()

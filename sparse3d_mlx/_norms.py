@@ -1,4 +1,4 @@
-"""Group and layer normalisation, with PyTorch's arguments and channel grouping."""
+"""Group, instance and layer normalisation, with PyTorch's arguments and channel grouping."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 from mlx import nn
 
+from sparse3d_shared._core.checks import checked_int
 from sparse3d_shared._layers.layer import SparseLayer
 from sparse3d_shared._ops.normalisation import LAYER, Normalisation
 from sparse3d_shared._ops.norms import (
@@ -41,6 +42,14 @@ class MlxSparseGroupNorm(nn.Module, SparseLayer):
 
 class MlxSparseGroupNorm32(MlxSparseGroupNorm):
     """`MlxSparseGroupNorm`, which already computes half-precision features in float32."""
+
+
+class MlxSparseInstanceNorm(MlxSparseGroupNorm):
+    """Normalises each channel over the rows of each sample. See `sparse3d.SparseInstanceNorm`."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = False) -> None:
+        self.num_features = checked_int("num_features", num_features)
+        super().__init__(self.num_features, self.num_features, eps, affine)
 
 
 class MlxSparseLayerNorm(nn.Module, SparseLayer):

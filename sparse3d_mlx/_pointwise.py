@@ -5,6 +5,8 @@ MLX's own activations are not used: they are compiled, which on a CPU needs a C+
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
@@ -31,6 +33,20 @@ def silu(feats: mx.array) -> mx.array:
     return feats * mx.sigmoid(feats)
 
 
+def unchanged(feats: mx.array) -> mx.array:
+    return feats
+
+
+@dataclass(frozen=True)
+class LeakyReLU:
+    """A function whose slope a fused model can read."""
+
+    negative_slope: float
+
+    def __call__(self, feats: mx.array) -> mx.array:
+        return mx.where(feats > 0, feats, feats * self.negative_slope)
+
+
 class Linear(nn.Linear):
     """`nn.Linear`, whose own gradients lose digits over many rows."""
 
@@ -53,6 +69,36 @@ class MlxSparseLinear(Linear, SparseLayer):
         input._check_channels(-1, self.in_features)
         return on_feats(input, super().__call__)
 
+    def to_quantized(self, *args: Any, **kwargs: Any) -> Any:
+        """What `mlx.nn.quantize` puts in this layer's place: MLX's own layer, on each row."""
+        layer = super().to_quantized(*args, **kwargs)
+        layer.__class__ = QQLinear if isinstance(layer, nn.QQLinear) else QuantizedLinear
+        layer.in_features, layer.out_features = self.in_features, self.out_features
+        return layer
+
+
+class _QuantizedRows(SparseLayer):
+    in_features: int
+
+    def __call__(self, input: Any) -> Any:
+        product = super().__call__  # type: ignore[misc]
+        if isinstance(input, mx.array):  # As MLX's class takes it, after global pooling for one.
+            return product(input)
+        MlxVarLenTensor._check_instance("x", input)
+        input._check_channels(-1, self.in_features)
+        return on_feats(input, product)
+
+
+class QuantizedLinear(_QuantizedRows, nn.QuantizedLinear):
+    """An `MlxSparseLinear` with quantized weights."""
+
+
+class QQLinear(_QuantizedRows, nn.QQLinear):
+    """An `MlxSparseLinear` with quantized weights and inputs."""
+
+
+publish("sparse3d_mlx.inner", {"QuantizedLinear": QuantizedLinear, "QQLinear": QQLinear})
+
 
 class MlxSparseReLU(nn.Module, SparseLayer):
     """ReLU on the features. `inplace` has no effect: MLX reuses memory by itself."""
@@ -62,6 +108,17 @@ class MlxSparseReLU(nn.Module, SparseLayer):
 
     def __call__(self, input: Batch) -> Batch:
         return on_feats(input, relu)
+
+
+class MlxSparseLeakyReLU(nn.Module, SparseLayer):
+    """Leaky ReLU on the features. `inplace` has no effect: MLX reuses memory by itself."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__()
+        self.negative_slope = negative_slope
+
+    def __call__(self, input: Batch) -> Batch:
+        return on_feats(input, LeakyReLU(float(self.negative_slope)))
 
 
 class MlxSparseSiLU(nn.Module, SparseLayer):
@@ -93,6 +150,30 @@ class MlxSparseGELU(nn.Module, SparseLayer):
         else:
             gate = mx.erf(x / math.sqrt(2))
         return (0.5 * x * (1 + gate)).astype(feats.dtype)
+
+
+class MlxSparseDropout(nn.Module, SparseLayer):
+    """In training, zeroes each value with probability `p` and divides the rest by 1 - p.
+
+    The sites stay. `inplace` has no effect: MLX reuses memory by itself.
+    """
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise ValueError(f"p must be a probability between 0 and 1, got {p}.")
+        self.p = p
+
+    def __call__(self, input: Batch) -> Batch:
+        return on_feats(input, self._dropped if self.training and self.p else unchanged)
+
+    def _dropped(self, feats: mx.array) -> mx.array:
+        MLX.check_floating("This layer", feats)
+        share = 1 - float(self.p)
+        if share == 0:
+            return feats * 0
+        kept = MLX.widened(feats) * mx.random.bernoulli(share, feats.shape)
+        return (kept / share).astype(feats.dtype)
 
 
 class MlxSparseActivation(nn.Module, SparseLayer):

@@ -5,6 +5,15 @@ from ._batch_norm import _FrozenKeys as FrozenKeys
 from ._fusion.layer import fused_convolution
 from ._fusion.model import blank_fused_model
 from ._parts import _SiLU as SiLU
-from ._pointwise import Linear
+from ._pointwise import Linear, QQLinear, QuantizedLinear
 
-__all__ = ["BatchNorm", "FrozenKeys", "Linear", "SiLU", "blank_fused_model", "fused_convolution"]
+__all__ = [
+    "BatchNorm",
+    "FrozenKeys",
+    "Linear",
+    "QQLinear",
+    "QuantizedLinear",
+    "SiLU",
+    "blank_fused_model",
+    "fused_convolution",
+]

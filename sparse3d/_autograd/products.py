@@ -12,8 +12,15 @@ from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 
 from .._arrays.bridge import stored
 from .._arrays.framework import TORCH
-from .._private import is_transforming, is_zero_tensor, refuse_fake, refuse_recorded_backward
+from .._private import (
+    count_dispatch_modes,
+    is_transforming,
+    is_zero_tensor,
+    refuse_fake,
+    refuse_recorded_backward,
+)
 from .bias import bias_gradient
+from .flops import counted, counted_product
 
 
 def gather_multiply(
@@ -25,7 +32,8 @@ def gather_multiply(
 ) -> torch.Tensor:
     """Convolve (N, C_in) features over a map with a (G, C_out / G, K, C_in / G) weight."""
     if feats.is_meta:
-        return feats.new_empty((prepare(neighbours), weight.shape[:2].numel()))
+        with counted_product(neighbours.table, weight):
+            return feats.new_empty((prepare(neighbours), weight.shape[:2].numel()))
     if needs_autograd(feats, weight, bias):
         return _GatherMultiply.apply(feats, weight, bias, neighbours, backend)
     return multiply_untracked(feats, weight, bias, neighbours, backend)
@@ -41,6 +49,9 @@ def multiply_untracked(
     refuse_fake(weight, bias)
     if is_zero_tensor(feats) or is_zero_tensor(weight):
         feats, weight = stored(feats), stored(weight)
+    if count_dispatch_modes():
+        with own_precision(feats.device), counted_product(neighbours.table, weight):
+            return multiply_over(TORCH, backend, feats, weight, bias, neighbours)
     if not is_autocasting(feats.device):
         return multiply_over(TORCH, backend, feats, weight, bias, neighbours)
     with own_precision(feats.device):
@@ -93,10 +104,13 @@ class _Products:
     ) -> torch.Tensor:
         if is_zero_tensor(targets) or is_zero_tensor(sources):
             targets, sources = stored(targets), stored(sources)
+        operands = TORCH, self.backend, targets, sources, self.table, self.groups
         with own_precision(sources.device):
-            return weight_gradient_over(
-                TORCH, self.backend, targets, sources, self.table, self.groups
-            )
+            if not count_dispatch_modes():
+                return weight_gradient_over(*operands)
+            weights_per_tap = targets.shape[1] * sources.shape[1] // self.groups
+            with counted("weight_gradient", self.table, weights_per_tap):
+                return weight_gradient_over(*operands)
 
 
 class _GatherMultiply(torch.autograd.Function):

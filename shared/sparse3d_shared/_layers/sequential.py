@@ -11,9 +11,9 @@ from .rectified import absorbs
 
 
 class SequenceBase:
-    # The framework's norms that would take each row for a sample, and the layer to use instead.
+    # The framework's norms that would take each row for a sample, and our layers' prefix.
     _sample_norms: ClassVar[tuple[type, ...]]
-    _sparse_norm: ClassVar[str]
+    _prefix: ClassVar[str]
     _has_warned = False
 
     def _run_in_sequence(self, layers: Iterable[Any], x: Any) -> Any:
@@ -40,7 +40,7 @@ class SequenceBase:
                 warnings.warn(
                     f"{type(module).__name__} in a {type(self).__name__} gets the (N, C) features, "
                     "so it normalises each row by itself. To normalise over each sample's rows, "
-                    f"use {self._sparse_norm}(groups, C); with C groups it is an instance norm.",
+                    f"use {self._prefix}GroupNorm or {self._prefix}InstanceNorm.",
                     stacklevel=4,
                 )
                 self._has_warned = True

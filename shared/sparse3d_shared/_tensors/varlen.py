@@ -240,6 +240,12 @@ class VarLenBase(Generic[A]):
     def __rtruediv__(self: Self, other: Any) -> Self:
         return self._combine(other, _reflected(operator.truediv))
 
+    def __pow__(self: Self, other: Any) -> Self:
+        return self._combine(other, operator.pow)
+
+    def __rpow__(self: Self, other: Any) -> Self:
+        return self._combine(other, _reflected(operator.pow))
+
     def __repr__(self) -> str:
         rows, *channels = self._feats.shape
         return (
@@ -302,19 +308,25 @@ class VarLenBase(Generic[A]):
         return self
 
     def _combine(self, other: Any, op: Callable[[Any, Any], Any]) -> Any:
-        framework, feats = self._framework, self._feats
         if isinstance(other, (numbers.Number, np.generic)):
             scalar = other.item() if isinstance(other, np.generic) else other
-            return self._with_feats(op(feats, scalar))
-        is_batch = isinstance(other, VarLenBase)
-        values = other._feats if is_batch else other
-        framework.check_array("The other operand", values)
+            return self._with_feats(op(self._feats, scalar))
+        self._check_operand(other)
+        structure = self._aligned(other) if isinstance(other, VarLenBase) else self
+        return structure._with_feats(op(self._feats, self._operand(other)))
+
+    def _check_operand(self, other: Any) -> None:
+        values = other._feats if isinstance(other, VarLenBase) else other
+        self._framework.check_array("The other operand", values)
         if values.ndim:
-            framework.check_same_device("The other operand", values, "feats", feats)
-        structure = self._aligned(other) if is_batch else self
-        if not is_batch or values.shape != feats.shape:
-            values = self._per_row(values, is_batch)
-        return structure._with_feats(op(feats, values))
+            self._framework.check_same_device("The other operand", values, "feats", self._feats)
+
+    def _operand(self, other: Any) -> Array:
+        """An array, or a tensor on these rows, as an array that broadcasts against `feats`."""
+        if not isinstance(other, VarLenBase):
+            return self._per_row(other, False)
+        values = other._feats
+        return values if values.shape == self._feats.shape else self._per_row(values, True)
 
     @untraced
     def _per_row(self, values: Array, is_batch: bool) -> Array:
