@@ -22,9 +22,9 @@ _IN_TORCH = """
     hardshrink heaviside hypot i0 igamma igammac imag isclose isfinite isinf isnan isneginf isposinf
     isreal lcm ldexp le lerp less less_equal lgamma log log10 log1p log2 logaddexp logaddexp2
     logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum mul multiply
-    mvlgamma nan_to_num ne neg negative nextafter not_equal polar polygamma positive pow rad2deg real
-    reciprocal relu remainder round rrelu rsqrt rsub selu sgn sigmoid sign signbit sin sinc sinh
-    sqrt square sub subtract tan tanh threshold true_divide trunc xlogy
+    mvlgamma nan_to_num ne neg negative nextafter not_equal polar polygamma positive pow rad2deg
+    real reciprocal relu remainder round rrelu rsqrt rsub selu sgn sigmoid sign signbit sin sinc
+    sinh sqrt square sub subtract tan tanh threshold true_divide trunc xlogy
 """
 _IN_FUNCTIONAL = """
     alpha_dropout celu dropout elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu

@@ -1,28 +1,45 @@
 """What to tell a user who combines tensors on different sites."""
 
 from .._geometry.sites import SiteSet
+from .storage import Scale
+
+_UNION = (
+    "sparse_add(x, y) adds on the union of the sites, and sparse_union([x, y]) puts both there for "
+    "anything else. To combine the rows as they are, use x.replace and y.feats."
+)
 
 
-def different_sites(ours: SiteSet, theirs: SiteSet) -> ValueError:
-    remedy = (
-        "sparse_add(x, y) adds on the union of the sites, and sparse_union([x, y]) puts both there "
-        "for anything else. To combine the rows as they are, use x.replace and y.feats."
-    )
-    if _are_strided_branches(ours, theirs):
-        remedy = (
-            "They come from layers of one stride whose windows reach different sites, as kernel 3 "
-            "and kernel 1 do in a residual block. Call one convolution with onto= the other "
-            f'branch\'s result, or build both with site_rule="minkowski". Otherwise, {remedy}'
-        )
+def different_sites(ours: SiteSet, theirs: SiteSet, scales: tuple[Scale, Scale]) -> ValueError:
     return ValueError(
         "Sparse tensors combined row by row need the same coords in the same order; got different "
         f"ones ({len(ours)} rows in {ours.batch_size} samples, and {len(theirs)} in "
-        f"{theirs.batch_size}). {remedy}"
+        f"{theirs.batch_size}). {_remedy(ours, theirs, scales)}"
     )
 
 
-def _are_strided_branches(ours: SiteSet, theirs: SiteSet) -> bool:
-    if ours.link is None or theirs.link is None:
+def _remedy(ours: SiteSet, theirs: SiteSet, scales: tuple[Scale, Scale]) -> str:
+    if len(scales[0]) != len(scales[1]):
+        return f"They have {len(scales[0])} and {len(scales[1])} spatial axes."
+    if scales[0] != scales[1]:
+        left, right = (", ".join(map(str, scale)) for scale in scales)
+        return (
+            f"Their scales differ too, ({left}) and ({right}). Bring one to the other's sites with "
+            f"a strided or transposed convolution, called with onto=. At one scale, {_UNION}"
+        )
+    if not _are_branches(ours, theirs):
+        return _UNION
+    assert ours.link is not None
+    rule = "" if ours.link.rule.refines else ', or build both with site_rule="minkowski"'
+    return (
+        "They come from two layers whose windows reach different sites, as kernel 3 and kernel 1 "
+        "do in a strided residual block. Call one convolution with onto= the other branch's "
+        f"result{rule}. Otherwise, {_UNION}"
+    )
+
+
+def _are_branches(ours: SiteSet, theirs: SiteSet) -> bool:
+    """Whether different rules made them from the same sites."""
+    left, right = ours.link, theirs.link
+    if left is None or right is None or left.rule == right.rule:
         return False
-    left, right = ours.link.rule, theirs.link.rule
-    return left != right and left.scaling == right.scaling and max(left.scaling) > 1
+    return left.parent.same_sites(right.parent)
