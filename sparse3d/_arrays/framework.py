@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from sparse3d_shared._tensors.coordinates import Coordinates
 
 from .._private import call_untraced, edit_count, is_recording, refuse_fake
 from .bridge import from_numpy, to_numpy
+from .moving_points import MovingPoints
 from .plan_ops import DevicePlanOps
 
 _by_array: weakref.WeakValueDictionary[int, Coordinates] = weakref.WeakValueDictionary()
@@ -46,6 +47,20 @@ class _Torch(Framework):
 
     def detached(self, array: torch.Tensor) -> torch.Tensor:
         return array.detach()
+
+    def may_need_gradient(self, array: torch.Tensor) -> bool:
+        return array.requires_grad and torch.is_grad_enabled()
+
+    def with_derivatives(
+        self,
+        result: torch.Tensor,
+        change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        points: torch.Tensor,
+        feats: torch.Tensor,
+    ) -> torch.Tensor:
+        shift = (points - points.detach()).to(self.widened(feats[:0]))
+        # A copy, since a later layer may edit the features in place.
+        return result + MovingPoints.apply(change, result.shape, shift, feats.clone())
 
     def zeros(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         return like.new_zeros(tuple(shape))

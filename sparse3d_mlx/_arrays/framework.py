@@ -1,6 +1,6 @@
 """MLX's side of the shared tensor logic."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import mlx.core as mx
@@ -9,6 +9,7 @@ import numpy as np
 from sparse3d_shared._core.framework import Framework
 
 from .bridge import from_numpy, to_numpy
+from .moving_points import moving_points
 
 # On a CPU, a matrix product adds its terms one by one. Longer ones are cut into such chains.
 _CHAIN = 64
@@ -35,6 +36,19 @@ class _Mlx(Framework):
 
     def detached(self, array: mx.array) -> mx.array:
         return mx.stop_gradient(array)
+
+    def may_need_gradient(self, array: mx.array) -> bool:
+        return self.is_floating(array) and (array.itemsize < 8 or on_cpu())
+
+    def with_derivatives(
+        self,
+        result: mx.array,
+        change: Callable[[mx.array, mx.array], mx.array],
+        points: mx.array,
+        feats: mx.array,
+    ) -> mx.array:
+        shift = (points - mx.stop_gradient(points)).astype(self.widened(feats).dtype)
+        return result + moving_points(change, result.shape, shift, feats)
 
     def has_float64(self, like: mx.array) -> bool:
         return on_cpu()

@@ -35,6 +35,10 @@ class Framework:
                 f"Convert it with {self.conversion}."
             )
 
+    def owner(self, array: Any) -> "Framework":
+        """The framework of an argument that may be a NumPy array."""
+        return NUMPY if isinstance(array, np.ndarray) else self
+
     def check_same_device(self, name: str, array: Array, other_name: str, other: Array) -> None:
         if self.device(array) != self.device(other):
             raise ValueError(
@@ -79,6 +83,19 @@ class Framework:
     def detached(self, array: Array) -> Array:
         """The same values with no gradient."""
         return array
+
+    def may_need_gradient(self, array: Array) -> bool:
+        return False
+
+    def with_derivatives(
+        self, result: Array, change: Callable[[Array, Array], Array], points: Array, feats: Array
+    ) -> Array:
+        """`result`, which took `points` for constants, with its derivatives in them.
+
+        `change(shift, feats)` is what moving the points by `shift` adds to it, and is linear in
+        `feats`. It runs only when a derivative is taken, with a shift of zeros.
+        """
+        return result
 
     def zeros(self, shape: Sequence[int], like: Array) -> Array:
         return self.xp.zeros(tuple(shape), like.dtype)

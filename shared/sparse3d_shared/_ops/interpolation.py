@@ -1,24 +1,26 @@
-"""Reading voxel features at real positions. Voxel i spans [i, i + 1), with its centre halfway."""
+"""Reading voxel features at real positions."""
 
+import functools
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from .._backends.row_reduce import ReduceRows
-from .._core.checks import check_choice, checked_triple
+from .._core.checks import check_choice, checked_int
 from .._core.framework import Array
-from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
-from .._geometry.keys import SiteIndex
-from .._geometry.row_maps import RowMap, offsets
-from .._geometry.sites import check_batch_indices
+from .._geometry.row_maps import RowMap
 from .._tensors.sparse import SparseBase
-from .voxelize import batch_column, voxel_positions
+from .._tensors.storage import store_scale
+from .clouds import Clouds
+from .corners import Corners
+from .point_grid import PointGrid
 
-MODES = ("trilinear", "nearest")
-
-# Positions beyond this are as far from every int32 site as any, and still fit an integer.
-_FAR = 2.0**32
-_LEAST_WEIGHT_SUM = 1e-12
+MODES = ("trilinear", "linear", "nearest")
 
 
 @untraced
@@ -30,28 +32,46 @@ def devoxelize(
     origin: Any,
     batch: Any,
     mode: str,
+    follow_scale: bool | None,
+    normalize: bool,
 ) -> Array:
-    framework, sites = x._framework, x._sites
-    ops = sites.ops
-    positions = ops.adopt(voxel_positions(framework, points, voxel_size, origin))
-    if batch is not None:
-        samples = ops.adopt(batch_column(framework, batch, len(positions)))
-        if len(samples):
-            check_batch_indices(int(samples.min()), int(samples.max()), len(x))
-    elif len(x) > 1:
-        raise ValueError(f"x has {len(x)} samples, so batch must give each point's; got None.")
-    else:
-        samples = ops.full((len(positions),), 0)
-    return _sample(reduce_rows, x, samples, positions, mode, None)
+    sites, is_linear = x._sites, _is_linear(x, mode)
+    ops, clouds = sites.ops, Clouds.checked(x._framework, points, batch)
+    clouds.check_fit("x", sites.coords.shape[1] - 1, len(x))
+    scale = x._scale if follow_scale else (Fraction(1),) * clouds.axes
+    grid, values = PointGrid.checked(voxel_size, origin, scale), clouds.values(ops)
+    positions = grid.positions(ops, values)
+    corners = Corners(sites.index, clouds.samples(ops), positions, is_linear, normalize)
+    rows = corners.row_map()
+    if follow_scale is None and scale != x._scale and 4 * (missed := _missed(rows)) > len(clouds):
+        following = replace(corners, positions=replace(grid, scale=x._scale).positions(ops, values))
+        if 2 * _missed(following.row_map()) < missed:
+            warnings.warn(
+                f"Many points read zeros, because x has scale {store_scale(x._scale)} and "
+                "voxel_size is taken as the size of its own voxels. Pass follow_scale=True if it "
+                "is the size at scale 1, or follow_scale=False to keep this reading.",
+                stacklevel=5,
+            )
+    return _read(x, reduce_rows, corners, rows, clouds.points, grid.sizes)
 
 
 @untraced
 def grid_sample(
-    x: SparseBase, reduce_rows: ReduceRows, shape: Sequence[int], grid: Array, mode: str
+    x: SparseBase,
+    reduce_rows: ReduceRows,
+    shape: Sequence[int],
+    grid: Array,
+    mode: str,
+    normalize: bool,
 ) -> Array:
-    framework, ops = x._framework, x._sites.ops
+    framework, sites, is_linear = x._framework, x._sites, _is_linear(x, mode)
     framework.check_array("grid", grid)
     framework.check_same_device("grid", grid, "feats", x.feats)
+    if sites.coords.shape[1] != 4:
+        raise ValueError(
+            f"coords must have shape (N, 4), got {tuple(sites.coords.shape)}. "
+            "Use devoxelize for any other number of axes."
+        )
     if grid.ndim != 3 or grid.shape[2] != 3:
         raise ValueError(f"grid must have shape (B, L, 3), got {tuple(grid.shape)}.")
     if (
@@ -63,75 +83,39 @@ def grid_sample(
             f"shape must end in (C, X, Y, Z) for (N, C) feats; got {shape!r} for feats of shape "
             f"{tuple(x.feats.shape)}."
         )
-    extent = checked_triple("shape", tuple(shape[-3:]), 0, 2**31)
-    batch_size, length = grid.shape[:2]
+    extent = [checked_int("shape", size, 0, 2**31) for size in shape[-3:]]
+    ops, (batch_size, length) = sites.ops, grid.shape[:2]
     points = grid.reshape((batch_size * length, 3))
-    positions = ops.adopt(voxel_positions(framework, points, 1.0, 0.0, "grid"))
-    if mode == "nearest":
-        positions = ops.xp.trunc(positions)
+    values = Clouds.checked(framework, points, None).values(ops, "grid")
+    positions = ops.copy(values) if is_linear else ops.xp.trunc(values)
     samples = ops.arange(len(positions)) // max(length, 1)
-    feats = _sample(reduce_rows, x, samples, positions, mode, extent)
+    corners = Corners(sites.index, samples, positions, is_linear, normalize, extent)
+    feats = _read(x, reduce_rows, corners, corners.row_map(), points, np.ones(3))
     return feats.reshape((batch_size, length, x.feats.shape[1]))
 
 
-def _sample(
-    reduce_rows: ReduceRows,
-    x: SparseBase,
-    samples: PlanArray,
-    positions: PlanArray,
-    mode: str,
-    extent: Sequence[int] | None,
-) -> Array:
+def _is_linear(x: SparseBase, mode: str) -> bool:
     check_choice("mode", mode, MODES)
-    if mode == "trilinear":
+    if mode != "nearest":
         x._framework.check_floating("Trilinear interpolation", x.feats)
-    index = x._sites.index
-    ops, step = index.ops, index.ops.chunk_rows
-    chunks = [
-        _corners(
-            index, samples[start : start + step], positions[start : start + step], mode, extent
-        )
-        for start in range(0, max(len(positions), 1), step)
-    ]
-    counts, sources, weights = (ops.xp.concatenate(part) for part in zip(*chunks, strict=True))
-    weights = weights if mode == "trilinear" else None
-    return reduce_rows(
-        "sum", RowMap(ops, offsets(ops, counts), sources, len(index.keys), weights), x.feats
-    )
+    return mode != "nearest"
 
 
-def _corners(
-    index: SiteIndex,
-    samples: PlanArray,
-    positions: PlanArray,
-    mode: str,
-    extent: Sequence[int] | None,
-) -> tuple[PlanArray, PlanArray, PlanArray]:
-    """How many voxels each point reads, and then their rows and weights, point by point."""
-    ops, box, xp, count = index.ops, index.box, index.ops.xp, len(positions)
-    side = 2 if mode == "trilinear" else 1
-    positions = xp.clip(positions, -_FAR, _FAR) - (side - 1) / 2
-    lows = xp.floor(positions)
-    # Each step of the loop doubles the corners, with a row for each corner and z fastest.
-    keys = ops.astype(samples, "int64")[None, :] * box.pitches[0]
-    weights = ops.astype(box.holds(0, samples), "float64")[None, :]
-    for column in (1, 2, 3):
-        cells = ops.astype(lows[:, column - 1], "int64") + ops.arange(side)[:, None]
-        inside = box.holds(column, cells)
-        if extent is not None:
-            inside &= (cells >= 0) & (cells < extent[column - 1])
-        fraction = positions[:, column - 1] - lows[:, column - 1]
-        shares = xp.stack([1 - fraction, fraction]) * inside if side == 2 else inside
-        terms = xp.where(inside, cells - box.lows[column], 0) * box.pitches[column]
-        keys = (keys[:, None] + terms[None]).reshape((side**column, count))
-        weights = (weights[:, None] * shares[None]).reshape((side**column, count))
-    # Point by point, a search mostly retraces the one before it, in cache.
-    keys, weights = keys.T.reshape(-1), weights.T
-    if len(index.keys):
-        found, rows = index.match(ops.searchsorted(index.keys, keys), keys)
-    else:
-        found, rows = ops.full((len(keys),), 0, "bool"), keys
-    weights = weights * found.reshape(weights.shape)
-    read = weights > 0
-    weights = weights / xp.clip(weights.sum(1), _LEAST_WEIGHT_SUM, None)[:, None]
-    return read.sum(1), rows.reshape(weights.shape)[read], weights[read]
+def _missed(rows: RowMap) -> int:
+    """How many points read no voxel."""
+    return int((rows.counts() == 0).sum())
+
+
+def _read(
+    x: SparseBase,
+    reduce_rows: ReduceRows,
+    corners: Corners,
+    rows: RowMap,
+    points: Any,
+    sizes: np.ndarray,
+) -> Array:
+    framework, result = x._framework, reduce_rows("sum", rows, x.feats)
+    if not (corners.is_linear and framework.owner(points).may_need_gradient(points)):
+        return result
+    change = functools.partial(corners.change, framework, sizes)
+    return framework.with_derivatives(result, change, points, x.feats)

@@ -1,5 +1,6 @@
 """Public functions on plain NumPy arrays, for data pipelines that load no framework."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from .voxelize import voxelize_points
 def merge_duplicates(
     feats: np.ndarray, coords: np.ndarray, reduce: str = "mean"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Merge rows with equal (batch, x, y, z) by "mean", "sum" or "max".
+    """Merge rows on one site; the arguments are those of `sparse3d.merge_duplicates`.
 
     Returns:
         The features and int32 coordinates of the distinct sites, sorted.
@@ -21,21 +22,36 @@ def merge_duplicates(
 
 
 def voxelize(
-    points: np.ndarray,
-    feats: np.ndarray | None,
+    points: np.ndarray | Sequence[np.ndarray],
+    feats: np.ndarray | Sequence[np.ndarray] | None,
     voxel_size: Any,
     *,
     origin: Any = 0.0,
     batch: np.ndarray | None = None,
     batch_size: int | None = None,
     reduce: str = "mean",
+    scale: Any = None,
+    bounds: Any = None,
+    onto: np.ndarray | None = None,
+    fill: float = 0,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Gather points into voxels; the arguments are those of `sparse3d.voxelize`.
 
     Returns:
-        The voxels' features, their sorted (batch, x, y, z) coordinates, and each point's voxel.
+        The voxels' features, their int32 coordinates, and each point's voxel.
     """
-    merged, sites, voxel_of_point = voxelize_points(
-        NUMPY, points, feats, voxel_size, origin, batch, batch_size, reduce
+    voxels = voxelize_points(
+        NUMPY,
+        points,
+        feats,
+        voxel_size,
+        origin=origin,
+        batch=batch,
+        batch_size=batch_size,
+        reduce=reduce,
+        scale=scale,
+        bounds=bounds,
+        onto=onto,
+        fill=fill,
     )
-    return merged, sites.coords, voxel_of_point
+    return voxels.feats, voxels.sites.coords, voxels.voxel_of_point
