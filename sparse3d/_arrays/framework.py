@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from sparse3d_shared._core.framework import Framework
 from sparse3d_shared._core.plan_ops import HOST, PlanArray, PlanOps
@@ -49,7 +50,7 @@ class _Torch(Framework):
         return array.detach()
 
     def may_need_gradient(self, array: torch.Tensor) -> bool:
-        return array.requires_grad and torch.is_grad_enabled()
+        return (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array)
 
     def with_derivatives(
         self,
@@ -59,6 +60,8 @@ class _Torch(Framework):
         feats: torch.Tensor,
     ) -> torch.Tensor:
         shift = (points - points.detach()).to(self.widened(feats[:0]))
+        if _has_tangent(points):
+            return result + change(shift, feats)
         # A copy, since a later layer may edit the features in place.
         return result + MovingPoints.apply(change, result.shape, shift, feats.clone())
 
@@ -162,6 +165,10 @@ class _Torch(Framework):
         coordinates.traced_coords = coords
         if not torch.compiler.is_compiling():
             _by_array[id(coords)] = coordinates
+
+
+def _has_tangent(array: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(array).tangent is not None
 
 
 def _splits_by_threads(terms: torch.Tensor) -> bool:
