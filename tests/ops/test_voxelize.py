@@ -72,7 +72,7 @@ def test_numpy_alone():
     [
         ({"points": np.array([[0, 0, 0], [0, np.nan, 0]])}, "finite.*row 1"),
         ({"points": np.full((2, 3), 1e12)}, "int32.*origin"),
-        ({"points": np.zeros((2, 4))}, r"\(N, 3\)"),
+        ({"points": np.zeros((2, 5))}, r"\(N, 3\)"),
         ({"feats": np.zeros((3, 1))}, "each of the 2 rows"),
         ({"voxel_size": 0}, "voxel_size"),
         ({"origin": np.inf}, "origin"),

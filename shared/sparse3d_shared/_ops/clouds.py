@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._core.checks import check_batch_size, check_row_count
+from .._core.checks import MAX_AXES, check_batch_size, check_row_count
 from .._core.framework import Array, Framework
 from .._core.plan_ops import PlanArray, PlanOps
 from .._geometry.samples import sample_of_rows
 from .._geometry.sites import check_batch_indices
 from .._tensors.coordinates import int32_coords
-
-MAX_AXES = 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.row_reduce import ReduceRows
-from .._core.checks import check_choice, checked_int
+from .._core.checks import check_choice, checked_sizes
 from .._core.framework import Array
 from .._core.tracing import untraced
 from .._geometry.row_maps import RowMap
@@ -37,7 +37,7 @@ def devoxelize(
 ) -> Array:
     sites, is_linear = x._sites, _is_linear(x, mode)
     ops, clouds = sites.ops, Clouds.checked(x._framework, points, batch)
-    clouds.check_fit("x", sites.coords.shape[1] - 1, len(x))
+    clouds.check_fit("x", sites.axes, len(x))
     scale = x._scale if follow_scale else (Fraction(1),) * clouds.axes
     grid, values = PointGrid.checked(voxel_size, origin, scale), clouds.values(ops)
     positions = grid.positions(ops, values)
@@ -67,7 +67,7 @@ def grid_sample(
     framework, sites, is_linear = x._framework, x._sites, _is_linear(x, mode)
     framework.check_array("grid", grid)
     framework.check_same_device("grid", grid, "feats", x.feats)
-    if sites.coords.shape[1] != 4:
+    if sites.axes != 3:
         raise ValueError(
             f"coords must have shape (N, 4), got {tuple(sites.coords.shape)}. "
             "Use devoxelize for any other number of axes."
@@ -83,7 +83,7 @@ def grid_sample(
             f"shape must end in (C, X, Y, Z) for (N, C) feats; got {shape!r} for feats of shape "
             f"{tuple(x.feats.shape)}."
         )
-    extent = [checked_int("shape", size, 0, 2**31) for size in shape[-3:]]
+    extent = checked_sizes("shape", tuple(shape[-3:]), 3, 0, 2**31)
     ops, (batch_size, length) = sites.ops, grid.shape[:2]
     points = grid.reshape((batch_size * length, 3))
     values = Clouds.checked(framework, points, None).values(ops, "grid")

@@ -82,7 +82,7 @@ class PointGrid:
 
 
 def _lengths(name: str, value: Any, axes: int) -> np.ndarray:
-    return np.array(per_axis(name, value), np.float64)
+    return np.array(per_axis(name, value, axes), np.float64)
 
 
 def _checked_bounds(bounds: Any, axes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -122,7 +122,7 @@ def _targets(framework: Framework, onto: Any, clouds: Clouds, batch_size: int | 
     else:
         least = (len(clouds) and _counted_samples(clouds, batch_size)) or 1
         sites = Coordinates(framework, onto, batch_size, None, least).sites()
-    clouds.check_fit("onto", sites.coords.shape[1] - 1, sites.batch_size)
+    clouds.check_fit("onto", sites.axes, sites.batch_size)
     if batch_size not in (None, sites.batch_size):
         raise ValueError(
             f"batch_size is {batch_size}, but onto has {sites.batch_size} samples. Leave it out."
@@ -131,7 +131,7 @@ def _targets(framework: Framework, onto: Any, clouds: Clouds, batch_size: int | 
 
 
 def _scale(scale: Any, onto: Any, axes: int) -> Scale:
-    factors = _checked_scale(1 if scale is None else scale)
+    factors = _checked_scale(1 if scale is None else scale, axes)
     if not isinstance(onto, SparseBase):
         return factors
     if scale is not None and factors != onto._scale:
