@@ -17,10 +17,11 @@ from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 from sparse3d_shared._ops.convolution import Convolution, grouped_weight, plan_convolution
 
 from .._arrays.framework import TORCH
+from .._autograd.flops import counted_product
 from .._autograd.products import is_autocasting, own_precision
 from .._backends import backend_for
 from .._convolution import convolve
-from .._private import edit_count, is_plain_call, is_transforming
+from .._private import count_dispatch_modes, edit_count, is_plain_call, is_transforming
 from .._tensors import SparseTensor
 from .rules import FUSED_FUNCTIONS
 from .stand_ins import RULES, needs_gradient, stand_in, value_of
@@ -145,6 +146,9 @@ class FusedConvolution(FusedLayer):
         parameters: tuple[Tensor | None, ...],
     ) -> Tensor:
         with own_precision(sources[0].device), torch.no_grad():
+            if count_dispatch_modes():
+                with counted_product(neighbours.table, frozen.weight):
+                    return multiply_fused(TORCH, backend, sources, frozen, neighbours, epilogue)
             return multiply_fused(TORCH, backend, sources, frozen, neighbours, epilogue)
 
 

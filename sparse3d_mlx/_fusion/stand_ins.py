@@ -17,7 +17,7 @@ from sparse3d_shared._fusion.values import Borrowed, Value, added, side_by_side
 
 from .._arrays.framework import MLX
 from .._batch_norm import _BatchNorm
-from .._pointwise import relu, silu
+from .._pointwise import LeakyReLU, relu, silu, unchanged
 from .._private import negative_slope_of
 from .._tensors import MlxSparseTensor
 
@@ -131,6 +131,10 @@ def _sum(left: Any, right: Any) -> MlxSparseTensor | None:
 
 def _step(value: Value, function: Any) -> Value | None:
     kind = type(function)
+    if function is unchanged:
+        return value
+    if kind is LeakyReLU:
+        return value.activated("leaky_relu", function.negative_slope)
     if kind in (_BatchNorm, nn.BatchNorm):
         return _normalised(value, function)
     if kind is nn.LeakyReLU and type(slope := negative_slope_of(function)) is float:

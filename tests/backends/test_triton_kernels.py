@@ -39,8 +39,9 @@ from sparse3d_shared._geometry.row_maps import RowMap
 from sparse3d_shared._geometry.site_rules import Covering
 from sparse3d_shared._geometry.sites import SiteSet
 from support.frontends import DEVICE, Torch
+from support.loop_oracle import LoopConvolution
 from support.oracle import assert_accurate, check_layer, line, random_sites
-from support.strategies import geometries, site_arrays
+from support.strategies import geometries, layers_of_any_axes, site_arrays
 
 fe = Torch(DEVICE)
 OPS = TORCH.plan_ops(fe.array(0))
@@ -357,6 +358,35 @@ def test_sites_and_tables_equal_the_shared_layers(coords, geometry, offset):
         assert entries.tolist() == table.entries.tolist()
         transposed = planning.transposed(entries, len(coords))
         assert transposed.tolist() == table.transposed().entries.tolist()
+
+
+@settings(max_examples=24)
+@given(layers_of_any_axes(max_size=12))
+def test_plans_in_any_axes_equal_a_loop(case):
+    coords, options = case
+    loop, ours = LoopConvolution(coords, **options), SiteSet(OPS, OPS.adopt(coords))
+    is_sorted = coords.tolist() == sorted(coords.tolist())
+    assert planning.survey(ours.coords) == (*HOST.column_bounds(coords), is_sorted)
+    box = ours.index.box
+    assert planning.coords(box, planning.keys(box, ours.coords)).tolist() == coords.tolist()
+    kernel, stride, dilation, padding, shape = (
+        options[name] for name in ("kernel_size", "stride", "dilation", "padding", "kernel_shape")
+    )
+    if padding is None and max(stride) == 1:
+        geometry, child = KernelGeometry.submanifold(kernel, dilation, shape == "cross"), ours
+    else:
+        geometry = KernelGeometry.strided(kernel, stride, padding, dilation, shape == "cross")
+        child = ours.child(Covering(geometry))
+    assert child.coords.tolist() == loop.out_coords
+    if len(child):
+        box = child.index.box
+        if child is not ours and shape == "box":
+            keys = planning.covering_keys(box, ours.coords, geometry)
+            assert planning.coords(box, keys).tolist() == loop.out_coords
+        expected = np.full((len(child), loop.taps), -1)
+        for source, tap, target in loop.triples:
+            expected[target, tap] = source
+        assert planning.search(ours.index, child.index, geometry).tolist() == expected.tolist()
 
 
 def test_output_sites_clipped_and_merged_from_chunks(monkeypatch):

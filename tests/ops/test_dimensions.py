@@ -222,6 +222,25 @@ def test_collapsing_shares_the_maps_of_its_sites(fe, searches):
     assert searches == []
 
 
+@pytest.mark.parametrize("axes", [1, 2, 4])
+def test_windows_that_hold_every_site_attend_as_in_3d(fe, axes):
+    x = cloud(fe, axes, 16)
+    rows = np.column_stack([fe.numpy(x.coords)[:, 0], *np.divmod(np.arange(40), 7), [0] * 40])
+    for mode, size in (("windowed", EXTENTS[axes]), ("double_windowed", 64)):
+        layer = fe.SparseMultiHeadAttention(16, 2, attn_mode=mode, window_size=size)
+        reference = fe.SparseMultiHeadAttention(16, 2, attn_mode=mode, window_size=64)
+        expected = fe.load(reference, fe.state(layer))(fe.sparse(fe.numpy(x.feats), rows))
+        assert_allclose(fe.numpy(layer(x).feats), fe.numpy(expected.feats), atol=1e-5)
+
+
+@every_axes
+def test_rotary_embedding_turns_a_pair_for_each_axis(fe, axes):
+    x = cloud(fe, axes)
+    unit = x.replace(fe.array(np.tile([1, 0], (40, 1, axes)), "float32"))
+    turned = fe.numpy(fe.SparseRotaryPositionEmbedder(2 * axes, axes)(unit).feats)
+    assert_allclose(turned[:, 0, 1::2], np.sin(fe.numpy(x.coords)[:, 1:]), atol=1e-5)
+
+
 @every_axes
 def test_no_sites(fe, axes):
     x = fe.sparse(np.zeros((0, 2)), np.zeros((0, 1 + axes)), (3,))
@@ -268,7 +287,7 @@ def test_both_frameworks_agree_and_fuse(both, axes):
         (lambda fe, x: fe.SparseConv2d(2, 2, 3)(x, onto=cloud(fe, 3).coords), r"\(N, 3\)"),
         (lambda fe, x: fe.sparse_lookup(x, cloud(fe, 3).coords), r"\(N, 3\)"),
         (lambda fe, x: x.replace(x.feats, cloud(fe, 3).coords), r"\(N, 3\)"),
-        (lambda fe, x: x + cloud(fe, 3), "2D and 3D"),
+        (lambda fe, x: x + cloud(fe, 3), "2 and 3 spatial axes"),
         (lambda fe, x: fe.sparse_add(x, cloud(fe, 3)), "2D and 3D"),
         (lambda fe, x: fe.sparse_cat([x, cloud(fe, 3)], 0), "2D and 3D"),
         (lambda fe, x: fe.SparseRotaryPositionEmbedder(2)(x.reshape(1, 2)), "dim=2"),

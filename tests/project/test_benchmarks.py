@@ -22,6 +22,7 @@ EXPECTED_ROWS = {
     "rate": (LAYER, "| tiny | 8 |"),
     "half": (LAYER, "\n| Forward and backward, bfloat16 |"),
     "scale": (LAYER, "| Two clusters a million cells apart |"),
+    "dimensions": ("--frames 2", "| tiny | cpu | cross |"),
     "latency": ("", "| Of a later process |"),
     "layers": (LAYER, "| tiny | Upsample |"),
     "adapters": (NETWORK, "| Detector | tiny | Inference |"),

@@ -85,16 +85,18 @@ def test_spconv_weights_give_its_outputs(fe, load, name):
 
 
 def stored_as(source, weight):
-    """A (C_out, Kx, Ky, Kz, C_in) weight in a source's layout, tap by tap."""
-    kernel = weight.shape[1:4]
+    """A (C_out, *kernel, C_in) weight in a source's layout, tap by tap."""
+    kernel = weight.shape[1:-1]
     taps = list(itertools.product(*map(range, kernel)))
     if source == "minkowski" or (source == "torchsparse" and len(taps) % 2):
         taps.sort(key=lambda tap: tap[::-1])
-    matrices = np.stack([weight[:, x, y, z].T for x, y, z in taps])
+    matrices = np.stack([np.moveaxis(weight, 0, -1)[tap] for tap in taps])
     if "spconv" not in source:
         return {"kernel": matrices}
     old = matrices.reshape(*kernel, *matrices.shape[1:])
-    return {"weight": {"spconv1": old, "spconv2.1-native": old.swapaxes(3, 4)}.get(source, weight)}
+    return {
+        "weight": {"spconv1": old, "spconv2.1-native": old.swapaxes(-2, -1)}.get(source, weight)
+    }
 
 
 @pytest.mark.filterwarnings("ignore:These layers")
@@ -253,3 +255,18 @@ def test_the_spconv_adapter_is_no_target():
     state = {"weight": torch.ones(3, 3, 3, 3, 3)}
     with pytest.raises(ValueError, match="keeps spconv's own layout"):
         load_foreign_weights(ADAPTER.SubMConv3d(3, 3, 3, bias=False), state, "spconv1")
+
+
+@pytest.mark.filterwarnings("ignore:These layers")
+@pytest.mark.parametrize("kernel", [(3,), (2, 3), (3, 2, 1, 2)])
+def test_layouts_in_other_axes(fe, load, kernel):
+    weight = np.random.default_rng(0).normal(size=(5, *kernel, 4)).astype(np.float32)
+    for source in ("spconv1", "spconv2.1-native", "spconv2.2", "minkowski"):
+        layer = getattr(fe, f"SparseConv{len(kernel)}d")(4, 5, kernel, bias=False)
+        load(layer, stored_as(source, weight), source)
+        np.testing.assert_array_equal(fe.numpy(layer.weight), weight)
+    with pytest.raises(ValueError, match="torchsparse's are 3D"):
+        load(layer, stored_as("torchsparse", weight), "torchsparse")
+    cross = fe.SparseConv2d(4, 5, 3, bias=False, kernel_shape="cross")
+    with pytest.raises(ValueError, match="cross-shaped"):
+        load(cross, {"kernel": np.zeros((5, 4, 5), np.float32)}, "minkowski")

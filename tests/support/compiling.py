@@ -73,10 +73,12 @@ class AbsentCard:
 
         JITFunction.__getitem__ = compile_only
 
-    def plan(self, rows=3):
-        coords = np.zeros((rows, 4), np.int32)
+    def plan(self, rows=3, axes=3):
+        coords = np.zeros((rows, 1 + axes), np.int32)
         coords[:, 1] = np.arange(rows)[:: -1 if rows % 2 else 1] * rows
-        index, geometry = SiteSet(HOST, coords).index, KernelGeometry.strided(3, 2, 1)
+        index, geometry = SiteSet(HOST, coords).index, KernelGeometry.strided((3,) * axes, 2, 1)
+        if axes != 3:
+            planning.search(index, index, KernelGeometry.submanifold(geometry.kernel, 1, True))
         planning.transposed(planning.search(index, index, geometry), rows)
         planning.coords(index.box, planning.keys(index.box, torch.from_numpy(coords)))
         planning.survey(torch.from_numpy(coords))
@@ -142,7 +144,8 @@ def defined_kernels():
 def check_target(architecture):
     """Compile every kernel, and hold the matrix products to what makes them fast and launchable."""
     absent = AbsentCard(architecture)
-    absent.plan()
+    for axes in (1, 2, 3, 4) if FULL_SWEEP else (3, 4):
+        absent.plan(axes=axes)
     matrix_products = absent.forward, absent.input_gradient, absent.weight_gradient, absent.fused
     # The widest half-precision tile has the most shared memory; the full sweep takes them all.
     cases = [(torch.float16, 256)]

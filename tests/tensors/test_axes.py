@@ -67,6 +67,7 @@ def test_a_stored_tensor_keeps_its_links(fe, axes, kernel_shape, tmp_path):
 
     x = cloud(fe, axes, spatial_shape=8)
     y = layer("ConvTranspose", output_padding=1)(layer("Conv")(x))
+    y = y.replace(fe.array(fe.numpy(y.feats), "float32"))
     files = importlib.import_module(f"{fe.api.__name__}.checkpoint")
     prefix = "mlx_" if fe.name == "mlx" else ""
     getattr(files, f"{prefix}save_tensor")(y, tmp_path / "y.safetensors")

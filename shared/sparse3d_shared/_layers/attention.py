@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar, overload
 
-from .._core.checks import Size, check_choice, checked_int, checked_triple, plain_size
+from .._core.checks import (
+    INT32_MIN,
+    MAX_AXES,
+    Size,
+    axes_of,
+    check_choice,
+    checked_int,
+    checked_sizes,
+    plain_size,
+)
 from .._core.framework import Array
 from .._ops.attention import full_attention, rms_normalise, rotate, windowed_self_attention
 from .._tensors.sparse import Self as Sparse
@@ -41,7 +50,7 @@ class RotaryBase:
 
     Args:
         head_dim: The channels of one head; even.
-        dim: How many of x, y and z are used.
+        dim: The tensor's number of axes. A 3D tensor may turn by fewer, its leading ones.
         rope_freq: The highest frequency, and the base of the fall to the lowest.
     """
 
@@ -51,7 +60,8 @@ class RotaryBase:
         self, head_dim: int, dim: int = 3, rope_freq: Sequence[float] = (1.0, 10000.0)
     ) -> None:
         super().__init__()
-        self.head_dim, self.dim = checked_int("head_dim", head_dim), checked_int("dim", dim, 1, 3)
+        self.head_dim = checked_int("head_dim", head_dim)
+        self.dim = checked_int("dim", dim, 1, MAX_AXES)
         if head_dim % 2:
             raise ValueError(f"head_dim must be even to form channel pairs, got {head_dim}.")
         if len(rope_freq) != 2 or rope_freq[1] <= 0:
@@ -112,6 +122,8 @@ class AttentionBase:
         self._type, self.attn_mode = type, attn_mode
         self.window_size = plain_size("window_size", window_size)
         self.shift_window = plain_size("shift_window", shift_window)
+        if isinstance(self.window_size, tuple) and shift_window is not None:
+            checked_sizes("shift_window", shift_window, len(self.window_size), INT32_MIN)
         self.use_rope, self.qk_rms_norm = use_rope, qk_rms_norm
         if type == "self":
             self.to_qkv = self._parts.linear(channels, 3 * channels, qkv_bias)
@@ -162,13 +174,18 @@ class AttentionBase:
         passes: list[tuple[Array, Any]] = [(packed, self.shift_window)]
         if self.attn_mode == "double_windowed":
             half = self.num_heads // 2
-            shift = [size // 2 for size in checked_triple("window_size", self.window_size)]
+            sizes = _window_sizes(self.window_size)
+            shift = [size // 2 for size in sizes] if len(sizes) > 1 else sizes[0] // 2
             passes = [(packed[:, :, half:], 0), (packed[:, :, :half], shift)]
         outs = [
             windowed_self_attention(framework, like(q, heads), self.window_size, shift).feats
             for heads, shift in passes
         ]
         return outs[0] if len(outs) == 1 else xp.concatenate(outs, axis=1)
+
+
+def _window_sizes(window_size: Any) -> tuple[int, ...]:
+    return checked_sizes("window_size", window_size, axes_of("window_size", window_size, 1))
 
 
 def _check_settings(
@@ -184,7 +201,7 @@ def _check_settings(
             f"got {attn_mode!r} and {use_rope}."
         )
     if attn_mode != "full":
-        sizes = checked_triple("window_size", window_size)
+        sizes = _window_sizes(window_size)
         if attn_mode == "double_windowed" and any(size % 2 for size in (num_heads, *sizes)):
             raise ValueError(
                 "'double_windowed' needs an even num_heads and window_size, "

@@ -182,7 +182,8 @@ def rotate(
     if axes != sites.axes and not axes < sites.axes == 3:
         raise ValueError(
             f"This rotary embedding is {axes}D, but the tensor is {sites.axes}D. "
-            f"Use a SparseRotaryPositionEmbedder with dim={sites.axes}."
+            f"Use a SparseRotaryPositionEmbedder with dim={sites.axes}; in an attention layer, "
+            "assign it to `rope`."
         )
     ops, xp, precision = sites.ops, framework.xp, "float64" if feats.itemsize == 8 else "float32"
 

@@ -20,6 +20,7 @@ from .._geometry.samples import Samples, sample_of_rows
 from .._geometry.sites import SiteSet, largest_extent
 from .coordinates import Coordinates, check_coords, int32_coords
 from .dense import box_coords, from_grid, to_grid
+from .mismatch import different_sites
 from .sample_math import split_samples
 from .storage import (
     Scale,
@@ -303,12 +304,7 @@ class SparseBase(VarLenBase[A]):
     def _merged_with(self: Self, other: "SparseBase") -> Self:
         ours, theirs = self._sites, other._sites
         if not ours.same_sites(theirs):
-            check_same_axes("Combining row by row", [ours.axes, theirs.axes])
-            raise ValueError(
-                "Sparse tensors combined row by row need the same coords in the same order; got "
-                f"different ones ({len(ours)} rows in {ours.batch_size} samples, and {len(theirs)} "
-                f"in {theirs.batch_size}). To combine the rows anyway, use x.replace and y.feats."
-            )
+            raise different_sites(ours, theirs, (self._scale, other._scale))
         merged = ours.merged(theirs)
         scale = self._scale if merged.link is ours.link else other._scale
         entries = other.get_spatial_cache() | self.get_spatial_cache()
