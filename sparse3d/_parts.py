@@ -11,6 +11,7 @@ from ._autograd.row_reduce import reduce_rows
 from ._backends import backend_for
 from ._batch_norm import SparseBatchNorm
 from ._convolution import SparseConv3d, SparseInverseConv3d
+from ._linear import plain_linear
 from ._norms import SparseLayerNorm32
 from ._pointwise import SparseGELU, SparseLinear, SparseReLU
 from ._tensors import SparseTensor, VarLenTensor
@@ -23,7 +24,7 @@ PARTS = Parts(
     reduce_rows=reduce_rows,
     parameter=lambda shape, mean, std: nn.Parameter(torch.randn(*shape) * std + mean),
     checkpoint=lambda _, function, *arrays: checkpoint(function, *arrays, use_reentrant=False),
-    linear=nn.Linear,
+    linear=plain_linear,
     silu=nn.SiLU,
     group=nn.Module,
     chain=nn.ModuleList,

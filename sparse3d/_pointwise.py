@@ -10,6 +10,7 @@ from sparse3d_shared._core.checks import check_choice, dtype_mismatch
 from ._arrays.framework import TORCH
 from ._autograd.products import is_autocasting
 from ._layer import Layer
+from ._linear import Linear
 from ._tensors import Batch, VarLenTensor
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -30,27 +31,14 @@ def check_weight(weight: torch.Tensor | None, feats: torch.Tensor, mixes: bool =
         raise dtype_mismatch("weight", weight, feats)
 
 
-class SparseLinear(Layer, nn.Linear):
+class SparseLinear(Layer, Linear):
     """`nn.Linear` on each row."""
 
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         VarLenTensor._check_instance("x", input)
         input._check_channels(-1, self.in_features)
         check_weight(self.weight, input.feats)
-        if 1 in self.weight.shape and input.feats.is_cpu and torch.is_grad_enabled():
-            return on_feats(input, self._with_one_channel)
         return on_feats(input, super().forward)
-
-    def _with_one_channel(self, feats: torch.Tensor) -> torch.Tensor:
-        """PyTorch would sum these gradients in one chain for each thread."""
-        if is_autocasting(feats.device):
-            out = nn.functional.linear(feats, self.weight)
-        else:
-            rows = TORCH.widened(feats)[..., None, :]
-            out = (rows * TORCH.shared(self.weight, rows)).sum(-1)
-        if self.bias is not None:
-            out = out + TORCH.shared(self.bias.to(out.dtype), out)
-        return out if is_autocasting(feats.device) else out.to(feats.dtype)
 
 
 class SparseReLU(Layer, nn.ReLU):

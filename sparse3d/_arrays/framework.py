@@ -15,6 +15,7 @@ from sparse3d_shared._tensors.coordinates import Coordinates
 
 from .._private import call_untraced, edit_count, is_recording, refuse_fake
 from .bridge import from_numpy, to_numpy
+from .narrow import attend_in_blocks
 from .plan_ops import DevicePlanOps
 
 _by_array: weakref.WeakValueDictionary[int, Coordinates] = weakref.WeakValueDictionary()
@@ -86,10 +87,12 @@ class _Torch(Framework):
         first = batches[0][0]
         if first.is_mps:  # PyTorch 2.8 to 2.11 silently misread transposed heads there.
             batches = [(*(each.contiguous() for each in qkv), mask) for *qkv, mask in batches]
-        if first.is_cpu and any(each.requires_grad for each in batches[0][:3]):
+        if not first.is_cpu:
+            with _without_cudnn() if first.is_cuda else contextlib.nullcontext():
+                return [torch.nn.functional.scaled_dot_product_attention(*each) for each in batches]
+        if any(each.requires_grad for each in batches[0][:3]):
             return [self._attend_in_float32(*batch) for batch in batches]
-        with _without_cudnn() if first.is_cuda else contextlib.nullcontext():
-            return [torch.nn.functional.scaled_dot_product_attention(*batch) for batch in batches]
+        return [attend_in_blocks(*batch) for batch in batches]
 
     def _attend_in_float32(self, q: Any, k: Any, v: Any, mask: Any) -> torch.Tensor:
         """The CPU's kernel would sum the keys' and values' gradients in half precision."""
@@ -100,7 +103,7 @@ class _Torch(Framework):
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
         q, k, v = map(self.widened, (q, k, v))
         with torch.autocast("cpu", enabled=False):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).to(dtype)
+            return attend_in_blocks(q, k, v, mask).to(dtype)
 
     def plan_ops(self, like: torch.Tensor) -> PlanOps:
         if not like.is_cuda:  # On MPS, `unique` and `%` have been wrong above 2^24.

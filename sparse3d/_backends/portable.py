@@ -13,6 +13,7 @@ from sparse3d_shared._geometry.keys import SiteIndex
 from sparse3d_shared._geometry.neighbours import NeighbourTable, search_sorted
 
 from .._arrays.framework import TORCH
+from .._arrays.narrow import NARROW, RUN, runs_and_rest
 
 # Bounds scratch memory. Some AMD cards also return NaN from products over far more rows.
 _CHUNK_ROWS = 1 << 15
@@ -82,6 +83,9 @@ def _outer_sums(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     # A product with a vector adds its terms in one long chain, and `sum` does not.
     if 1 in (left.shape[2], right.shape[2]):
         return (left[..., None] * right[:, :, None]).sum(1)
+    if left.is_cpu and left.shape[1] > RUN and min(left.shape[2], right.shape[2]) < NARROW:
+        (lefts, left), (rights, right) = runs_and_rest(left), runs_and_rest(right)
+        return (lefts.mT @ rights).sum(1) + left.mT @ right
     return left.mT @ right
 
 

@@ -10,7 +10,7 @@ EFFICIENT, CUDNN = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
 
 
 def attend_on(device):
-    posing = type("Posing", (torch.Tensor,), {f"is_{device}": True})
+    posing = type("Posing", (torch.Tensor,), {"is_cpu": False, f"is_{device}": True})
     heads = torch.randn(2, 5, 3, 4).as_subclass(posing).swapaxes(1, 2)
     return TORCH.attend([(heads, heads, heads, None)] * 2)
 
