@@ -5,6 +5,7 @@ from sparse3d_shared._core.naming import publish_classes as _publish_classes
 
 from . import checkpoint as checkpoint
 from . import convert as convert
+from . import data as data
 from . import transformer as transformer
 from ._attention import (
     MlxSparseMultiHeadAttention,
@@ -17,35 +18,62 @@ from ._attention import (
 from ._batch_norm import MlxSparseBatchNorm
 from ._composition import MlxSparseModule, MlxSparseSequential, MlxSparseUNet
 from ._convolution import (
+    MlxSparseConv1d,
+    MlxSparseConv2d,
     MlxSparseConv3d,
+    MlxSparseConv4d,
+    MlxSparseConvTranspose1d,
+    MlxSparseConvTranspose2d,
     MlxSparseConvTranspose3d,
+    MlxSparseConvTranspose4d,
+    MlxSparseInverseConv1d,
+    MlxSparseInverseConv2d,
     MlxSparseInverseConv3d,
+    MlxSparseInverseConv4d,
     mlx_backend_name,
     mlx_sparse_conv3d,
     mlx_sparse_conv_transpose3d,
     mlx_sparse_inverse_conv3d,
 )
+from ._dimensions import (
+    MlxSparseCollapse,
+    mlx_sparse_collapse,
+    mlx_sparse_conv,
+    mlx_sparse_conv_transpose,
+    mlx_sparse_inverse_conv,
+)
+from ._drawing import mlx_draw_voxels
 from ._fusion.model import mlx_fuse
+from ._initialisation import mlx_conv_fans, mlx_kaiming_normal_, mlx_kaiming_uniform_
 from ._norms import (
     MlxSparseGroupNorm,
     MlxSparseGroupNorm32,
+    MlxSparseInstanceNorm,
     MlxSparseLayerNorm,
     MlxSparseLayerNorm32,
 )
 from ._points import mlx_devoxelize, mlx_grid_sample_3d, mlx_merge_duplicates, mlx_voxelize
 from ._pointwise import (
     MlxSparseActivation,
+    MlxSparseDropout,
     MlxSparseGELU,
+    MlxSparseLeakyReLU,
     MlxSparseLinear,
     MlxSparseReLU,
     MlxSparseSiLU,
 )
 from ._pooling import (
+    MlxSparseAvgPool1d,
+    MlxSparseAvgPool2d,
     MlxSparseAvgPool3d,
+    MlxSparseAvgPool4d,
     MlxSparseGlobalAvgPool,
     MlxSparseGlobalMaxPool,
     MlxSparseGlobalSumPool,
+    MlxSparseMaxPool1d,
+    MlxSparseMaxPool2d,
     MlxSparseMaxPool3d,
+    MlxSparseMaxPool4d,
 )
 from ._resampling import (
     MlxSparseChannel2Spatial,
@@ -72,23 +100,42 @@ from ._tensors import (
 __all__ = [
     "BackendWarning",
     "MlxSparseActivation",
+    "MlxSparseAvgPool1d",
+    "MlxSparseAvgPool2d",
     "MlxSparseAvgPool3d",
+    "MlxSparseAvgPool4d",
     "MlxSparseBatchNorm",
     "MlxSparseChannel2Spatial",
+    "MlxSparseCollapse",
+    "MlxSparseConv1d",
+    "MlxSparseConv2d",
     "MlxSparseConv3d",
+    "MlxSparseConv4d",
+    "MlxSparseConvTranspose1d",
+    "MlxSparseConvTranspose2d",
     "MlxSparseConvTranspose3d",
+    "MlxSparseConvTranspose4d",
     "MlxSparseDownsample",
+    "MlxSparseDropout",
     "MlxSparseGELU",
     "MlxSparseGlobalAvgPool",
     "MlxSparseGlobalMaxPool",
     "MlxSparseGlobalSumPool",
     "MlxSparseGroupNorm",
     "MlxSparseGroupNorm32",
+    "MlxSparseInstanceNorm",
+    "MlxSparseInverseConv1d",
+    "MlxSparseInverseConv2d",
     "MlxSparseInverseConv3d",
+    "MlxSparseInverseConv4d",
     "MlxSparseLayerNorm",
     "MlxSparseLayerNorm32",
+    "MlxSparseLeakyReLU",
     "MlxSparseLinear",
+    "MlxSparseMaxPool1d",
+    "MlxSparseMaxPool2d",
     "MlxSparseMaxPool3d",
+    "MlxSparseMaxPool4d",
     "MlxSparseModule",
     "MlxSparseMultiHeadAttention",
     "MlxSparseMultiHeadRMSNorm",
@@ -103,14 +150,22 @@ __all__ = [
     "MlxVarLenTensor",
     "__version__",
     "mlx_backend_name",
+    "mlx_conv_fans",
     "mlx_devoxelize",
+    "mlx_draw_voxels",
     "mlx_fuse",
     "mlx_grid_sample_3d",
+    "mlx_kaiming_normal_",
+    "mlx_kaiming_uniform_",
     "mlx_merge_duplicates",
     "mlx_sparse_add",
     "mlx_sparse_cat",
+    "mlx_sparse_collapse",
+    "mlx_sparse_conv",
     "mlx_sparse_conv3d",
+    "mlx_sparse_conv_transpose",
     "mlx_sparse_conv_transpose3d",
+    "mlx_sparse_inverse_conv",
     "mlx_sparse_inverse_conv3d",
     "mlx_sparse_lookup",
     "mlx_sparse_prune",
