@@ -10,7 +10,16 @@ from ._arrays.framework import TORCH
 from ._autograd.row_reduce import reduce_rows
 from ._backends import backend_for
 from ._batch_norm import SparseBatchNorm
-from ._convolution import SparseConv3d, SparseInverseConv3d
+from ._convolution import (
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseConv4d,
+    SparseInverseConv1d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SparseInverseConv4d,
+)
 from ._linear import plain_linear
 from ._norms import SparseLayerNorm32
 from ._pointwise import SparseGELU, SparseLinear, SparseReLU
@@ -34,6 +43,11 @@ PARTS = Parts(
     relu=SparseReLU,
     layer_norm=SparseLayerNorm32,
     batch_norm=SparseBatchNorm,
-    conv=SparseConv3d,
-    inverse_conv=SparseInverseConv3d,
+    convs={1: SparseConv1d, 2: SparseConv2d, 3: SparseConv3d, 4: SparseConv4d},
+    inverse_convs={
+        1: SparseInverseConv1d,
+        2: SparseInverseConv2d,
+        3: SparseInverseConv3d,
+        4: SparseInverseConv4d,
+    },
 )

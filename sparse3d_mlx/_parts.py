@@ -13,7 +13,16 @@ from ._arrays.framework import MLX
 from ._autograd.row_reduce import reduce_rows
 from ._backends import backend_for
 from ._batch_norm import MlxSparseBatchNorm
-from ._convolution import MlxSparseConv3d, MlxSparseInverseConv3d
+from ._convolution import (
+    MlxSparseConv1d,
+    MlxSparseConv2d,
+    MlxSparseConv3d,
+    MlxSparseConv4d,
+    MlxSparseInverseConv1d,
+    MlxSparseInverseConv2d,
+    MlxSparseInverseConv3d,
+    MlxSparseInverseConv4d,
+)
 from ._norms import MlxSparseLayerNorm32
 from ._pointwise import Linear, MlxSparseGELU, MlxSparseLinear, MlxSparseReLU
 from ._tensors import MlxSparseTensor, MlxVarLenTensor
@@ -62,6 +71,11 @@ PARTS = Parts(
     relu=MlxSparseReLU,
     layer_norm=MlxSparseLayerNorm32,
     batch_norm=MlxSparseBatchNorm,
-    conv=MlxSparseConv3d,
-    inverse_conv=MlxSparseInverseConv3d,
+    convs={1: MlxSparseConv1d, 2: MlxSparseConv2d, 3: MlxSparseConv3d, 4: MlxSparseConv4d},
+    inverse_convs={
+        1: MlxSparseInverseConv1d,
+        2: MlxSparseInverseConv2d,
+        3: MlxSparseInverseConv3d,
+        4: MlxSparseInverseConv4d,
+    },
 )

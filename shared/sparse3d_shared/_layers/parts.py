@@ -1,6 +1,6 @@
 """What a module written once needs from a front end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +39,8 @@ class Parts:
     relu: Callable[..., Any]
     layer_norm: Callable[..., Any]  # Computes in float32.
     batch_norm: Callable[..., Any]
-    conv: Callable[..., Any]
-    inverse_conv: Callable[..., Any]
+    convs: Mapping[int, Callable[..., Any]]  # By the number of axes.
+    inverse_convs: Mapping[int, Callable[..., Any]]
 
     # These are made of parts themselves, so their files add them with `dataclasses.replace`.
     rms_norm: Any = None

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic
 
-from .._core.checks import checked_int
+from .._core.checks import MAX_AXES, checked_int
 from .._tensors.sparse import Self as Sparse
 from .layer import SparseLayer
 from .parts import Parts
@@ -17,17 +17,20 @@ class UNetBase(SparseLayer, Generic[Sparse]):
 
     A stem leads to the first width. Each further level is entered by a kernel-2, stride-2
     convolution and left by its inverse, whose result is joined to the features from the way down.
-    A last 1x1x1 convolution, `head`, gives raw scores. No border voxel is dropped.
+    A last kernel-1 convolution, `head`, gives raw scores. No border voxel is dropped.
 
     Args:
         in_channels: C_in.
         out_channels: C_out.
         widths: The channels of each level, finest first. Their number is the depth.
-        blocks: Residual blocks of two 3x3x3 convolutions, per level and direction.
-        stem_kernel_size: The first convolution's: an int or three.
+        blocks: Residual blocks of two kernel-3 convolutions, per level and direction.
+        stem_kernel_size: The first convolution's: an int, or one for each axis.
+        axes: The number of spatial axes, from 1 to 4.
+        kernel_shape: "box" or "cross", for the stem and the blocks.
     """
 
     _parts: ClassVar[Parts]
+    axes, kernel_shape = 3, "box"
 
     def __init__(
         self,
@@ -36,6 +39,9 @@ class UNetBase(SparseLayer, Generic[Sparse]):
         widths: Sequence[int] = (32, 64, 128, 256),
         blocks: int = 1,
         stem_kernel_size: int | Sequence[int] = 3,
+        *,
+        axes: int = 3,
+        kernel_shape: str = "box",
     ) -> None:
         super().__init__()
         if not hasattr(widths, "__len__") or len(widths) == 0:
@@ -43,13 +49,15 @@ class UNetBase(SparseLayer, Generic[Sparse]):
         widths = [checked_int("Each of widths", width) for width in widths]
         self.in_channels, self.out_channels = in_channels, out_channels
         self.widths, self.blocks = tuple(widths), checked_int("blocks", blocks)
+        self.axes, self.kernel_shape = checked_int("axes", axes, 1, MAX_AXES), kernel_shape
         parts, steps = self._parts, list(itertools.pairwise(widths))
-        self.stem = self._normed(parts.conv, in_channels, widths[0], stem_kernel_size)
+        conv, inverse = parts.convs[self.axes], parts.inverse_convs[self.axes]
+        self.stem = self._normed(conv, in_channels, widths[0], stem_kernel_size)
         self.encoders = parts.chain([self._stage(width, width) for width in widths])
-        self.downs = parts.chain([self._normed(parts.conv, a, b, 2, 2) for a, b in steps])
-        self.ups = parts.chain([self._normed(parts.inverse_conv, b, a, 2, 2) for a, b in steps])
+        self.downs = parts.chain([self._normed(conv, a, b, 2, 2) for a, b in steps])
+        self.ups = parts.chain([self._normed(inverse, b, a, 2, 2) for a, b in steps])
         self.decoders = parts.chain([self._stage(2 * width, width) for width in widths[:-1]])
-        self.head = parts.conv(widths[0], out_channels, 1)
+        self.head = conv(widths[0], out_channels, 1)
         self.relu = parts.relu(inplace=True)
 
     def forward(self, x: Sparse) -> Sparse:
@@ -65,20 +73,18 @@ class UNetBase(SparseLayer, Generic[Sparse]):
     def _normed(self, conv: Any, inputs: int, outputs: int, kernel: Any, stride: int = 1) -> Any:
         unit = self._parts.group()
         # At kernel 2 and stride 2 the rules differ only in that this one keeps an odd border.
-        site_rule = "covering" if stride == 1 else "minkowski"
-        unit.conv = conv(inputs, outputs, kernel, stride, bias=False, site_rule=site_rule)
+        options = {"kernel_shape": self.kernel_shape} if stride == 1 else {"site_rule": "minkowski"}
+        unit.conv = conv(inputs, outputs, kernel, stride, bias=False, **options)
         unit.norm = self._parts.batch_norm(outputs)
         return unit
 
     def _stage(self, inputs: int, outputs: int) -> Any:
-        parts, blocks = self._parts, []
+        parts, conv, blocks = self._parts, self._parts.convs[self.axes], []
         for width in [inputs] + [outputs] * (self.blocks - 1):
             block = parts.group()
-            block.first = self._normed(parts.conv, width, outputs, 3)
-            block.second = self._normed(parts.conv, outputs, outputs, 3)
-            block.shortcut = (
-                None if width == outputs else self._normed(parts.conv, width, outputs, 1)
-            )
+            block.first = self._normed(conv, width, outputs, 3)
+            block.second = self._normed(conv, outputs, outputs, 3)
+            block.shortcut = None if width == outputs else self._normed(conv, width, outputs, 1)
             blocks.append(block)
         return parts.chain(blocks)
 
