@@ -111,7 +111,7 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
 
     Args:
         feats: (N, *C) features, or a dict of "feats" and "coords".
-        coords: (N, 4) integer rows (batch, x, y, z), in any order.
+        coords: (N, 1 + D) integer rows (batch, x, y, ...) for 1 to 4 axes, in any order.
         shape: (B, *C). Only B is read; it keeps trailing empty samples.
         spatial_shape: Declares that every site lies in this grid. Strided layers then clip their
             output as dense convolution would.
@@ -154,7 +154,7 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
         dtype: torch.dtype = torch.float32,
         device: Any = None,
     ) -> "SparseTensor":
-        """`value` at every site of the inclusive box (x0, y0, z0, x1, y1, z1); `dim` is (B, C)."""
+        """`value` at every site of the inclusive box (x0, y0, ..., x1, y1, ...); `dim` is (B, C)."""
         return cls._full(aabb, dim, torch.as_tensor(value, dtype=dtype, device=device))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._core.checks import type_name
+from sparse3d_shared._core.checks import MAX_AXES, type_name
 from sparse3d_shared._tensors.sparse import SparseBase
 
 from .._arrays.framework import TORCH
@@ -35,12 +35,13 @@ def from_coo(cls: Any, tensor: torch.Tensor) -> Any:
             f"tensor must have the layout torch.sparse_coo, got {found}. Use from_dense for a "
             "dense tensor, and tensor.to_sparse_coo() for another sparse layout."
         )
-    batch_size, *extent = tensor.shape[: tensor.sparse_dim()] or (0,)
-    if not extent:
+    if not 2 <= tensor.sparse_dim() <= 1 + MAX_AXES:
         raise ValueError(
-            "tensor must have shape (B, *spatial, *C), sparse in the batch and spatial axes; got "
-            f"{tuple(tensor.shape)} with sparse_dim() = {tensor.sparse_dim()}."
+            f"tensor must have shape (B, *spatial, *C), sparse in the batch and 1 to {MAX_AXES} "
+            f"spatial axes; got {tuple(tensor.shape)} with sparse_dim() = {tensor.sparse_dim()}. "
+            "For D spatial axes, use dense.to_sparse(1 + D)."
         )
+    batch_size, *extent = tensor.shape[: tensor.sparse_dim()]
     tensor = tensor.coalesce()
     coords = tensor.indices().T.contiguous()
     return cls(tensor.values(), coords, (batch_size,), spatial_shape=tuple(extent))

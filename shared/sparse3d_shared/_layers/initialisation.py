@@ -13,6 +13,11 @@ _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "s
 def fans(layer: Any) -> tuple[int, int]:
     if not isinstance(layer, ConvSettings):
         raise TypeError(f"layer must be a sparse convolution layer, got {type_name(layer)}.")
+    if not hasattr(layer, "weight"):
+        raise ValueError(
+            f"layer must have a weight of its own, but this {type_name(layer)} keeps another "
+            "library's. Use its reset_parameters()."
+        )
     # From the size alone, which is the same for every order of axes and shape of kernel.
     size = math.prod(layer.weight.shape)
     return size // layer.out_channels, size // layer.in_channels

@@ -1,6 +1,6 @@
 """What to tell a user who combines tensors on different sites."""
 
-from .._geometry.sites import SiteSet
+from .._geometry.sites import Link, SiteSet
 from .storage import Scale
 
 _UNION = (
@@ -26,9 +26,8 @@ def _remedy(ours: SiteSet, theirs: SiteSet, scales: tuple[Scale, Scale]) -> str:
             f"Their scales differ too, ({left}) and ({right}). Bring one to the other's sites with "
             f"a strided or transposed convolution, called with onto=. At one scale, {_UNION}"
         )
-    if not _are_branches(ours, theirs):
+    if ours.link is None or theirs.link is None or not _are_branches(ours.link, theirs.link):
         return _UNION
-    assert ours.link is not None
     rule = "" if ours.link.rule.refines else ', or build both with site_rule="minkowski"'
     return (
         "They come from two layers whose windows reach different sites, as kernel 3 and kernel 1 "
@@ -37,9 +36,5 @@ def _remedy(ours: SiteSet, theirs: SiteSet, scales: tuple[Scale, Scale]) -> str:
     )
 
 
-def _are_branches(ours: SiteSet, theirs: SiteSet) -> bool:
-    """Whether different rules made them from the same sites."""
-    left, right = ours.link, theirs.link
-    if left is None or right is None or left.rule == right.rule:
-        return False
-    return left.parent.same_sites(right.parent)
+def _are_branches(left: Link, right: Link) -> bool:
+    return left.rule != right.rule and left.parent.same_sites(right.parent)
