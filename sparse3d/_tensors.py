@@ -154,7 +154,7 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
         dtype: torch.dtype = torch.float32,
         device: Any = None,
     ) -> "SparseTensor":
-        """`value` at every site of the inclusive box (x0, y0, ..., x1, y1, ...); `dim` is (B, C)."""
+        """`value` at each site of the inclusive box (x0, y0, ..., x1, y1, ...); `dim` is (B, C)."""
         return cls._full(aabb, dim, torch.as_tensor(value, dtype=dtype, device=device))
 
 

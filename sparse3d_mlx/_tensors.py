@@ -134,7 +134,7 @@ class MlxSparseTensor(SparseBase[mx.array], MlxVarLenTensor):
     def full(
         cls, aabb: Sequence[int], dim: Sequence[int], value: Any, dtype: mx.Dtype = mx.float32
     ) -> "MlxSparseTensor":
-        """`value` at every site of the inclusive box (x0, y0, ..., x1, y1, ...); `dim` is (B, C)."""
+        """`value` at each site of the inclusive box (x0, y0, ..., x1, y1, ...); `dim` is (B, C)."""
         return cls._full(aabb, dim, mx.array(value, dtype))
 
 
