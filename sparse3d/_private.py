@@ -52,6 +52,13 @@ def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return function(*args, **kwargs)
 
 
+def call_uncompiled(function: Callable[..., Any], /, *args: Any) -> Any:
+    """`call_untraced`, for a function that other tracers may follow."""
+    if torch.compiler.is_dynamo_compiling() or _frame_hook() is not None:
+        return _call_with_dynamo_off(function, *args)
+    return function(*args)
+
+
 def is_plain_call() -> bool:
     """Whether no compiler or tracer is at work, so that `call_untraced` would only call."""
     return not (torch.compiler.is_dynamo_compiling() or _frame_hook() is not None or is_recording())

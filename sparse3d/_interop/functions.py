@@ -10,7 +10,7 @@ from torch.nn import functional
 from sparse3d_shared._core.checks import type_name
 from sparse3d_shared._tensors.varlen import VarLenBase
 
-from .._private import constant_when_compiled
+from .._private import call_uncompiled, constant_when_compiled
 
 # By name, since PyTorch's "pointwise" tag varies by release and marks `equal` and `max` too.
 _IN_TORCH = """
@@ -57,9 +57,9 @@ def _operators() -> dict[Any, str]:
     return kinds
 
 
+_OPERATORS = _operators()
 _KINDS = (
     _element_wise()
-    | _operators()
     | {torch.prelu: "per channel", torch.where: "choice"}
     | dict.fromkeys((torch.max, torch.min), "extreme")
     | dict.fromkeys((torch.cat, torch.concat, torch.concatenate), "join")
@@ -74,22 +74,13 @@ def _kind_of(function: Any) -> str:
 def call_function(
     base: type[VarLenBase], function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """What `__torch_function__` does, for the tensor classes that derive from `base`.
-
-    PyTorch's operators take a TypeError for NotImplemented. So `tensor == x` stays a comparison of
-    objects, and `tensor += x` stays `tensor = tensor + x`.
-    """
+    """What `__torch_function__` does, for the tensor classes that derive from `base`."""
     kind = _kind_of(function)
     if kind == "join":
         return _join(base, *args, **kwargs)
-    if kind.startswith("__") and len(args) == 2 and not kwargs:
-        return getattr(args[1], kind)(args[0])
     if not _is_element_wise(kind, args, kwargs):
-        raise TypeError(
-            f"{torch.overrides.resolve_name(function) or function} does not take a sparse or "
-            "variable-length tensor here; only element-wise functions and torch.cat do. Call it on "
-            "x.feats, and put a result with the same rows back with x.replace(...)."
-        )
+        # The compiler does not guard on which method of Tensor it got, and would add for `sub`.
+        return call_uncompiled(_call_operator, function, args, kwargs)
     target = kwargs.get("out")
     if kind == "in place" or kwargs.get("inplace"):
         target = args[0] if args else kwargs.get("input")
@@ -97,6 +88,21 @@ def call_function(
         raise TypeError(f"A {type_name(target)} cannot hold the result. Compute on x.feats.")
     result = _on_rows(function, args, kwargs, spreads=kind != "per channel")
     return result if target is None else target
+
+
+def _call_operator(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Arithmetic with a dense tensor on the left, or the error for any other function.
+
+    PyTorch's operators take a TypeError for NotImplemented. So `tensor == x` stays a comparison of
+    objects, and `tensor += x` stays `tensor = tensor + x`.
+    """
+    if function in _OPERATORS and len(args) == 2 and not kwargs:
+        return getattr(args[1], _OPERATORS[function])(args[0])
+    raise TypeError(
+        f"{torch.overrides.resolve_name(function) or function} does not take a sparse or "
+        "variable-length tensor here; only element-wise functions and torch.cat do. Call it on "
+        "x.feats, and put a result with the same rows back with x.replace(...)."
+    )
 
 
 def _is_element_wise(kind: str, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -61,11 +61,11 @@ def test_quantized_blocks_and_their_input_gradients(fe, cross, modulated, use_ch
 
 
 def test_quantized_inputs(fe):
-    net, x = fe.SparseSequential(fe.SparseLinear(32, 32, bias=False)), cloud(fe, channels=32)
-    expected = net[0].to_quantized(mode="mxfp8", quantize_input=True)
+    net, x = fe.SparseSequential(fe.SparseLinear(32, 32, bias=False)), cloud(fe, 0, 1, 2, 32)
+    dense = fe.nn.QQLinear.from_linear(net.eval()[0], mode="mxfp8")
     fe.nn.quantize(net, mode="mxfp8", quantize_input=True)
     assert isinstance(net[0], fe.nn.QQLinear) and net(x).shape == (2, 32)
-    assert fe.list(net(x)) == fe.list(fe.nn.QQLinear.__call__(expected, x.feats))
+    assert fe.list(net(x)) == fe.list(dense(x.feats))
 
 
 def test_a_quantized_model_is_stored_and_fused(fe, tmp_path):
