@@ -16,7 +16,7 @@ _SQUARE = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 _BRIGHTNESS = (0.7, 0.85, 1.0)
 _NAN_COLOUR = "0.6"
 # Outlines around more polygons than this would hide their colours.
-_MOST_OUTLINED = 4000
+_MOST_OUTLINED = 8000
 
 
 @untraced
