@@ -50,7 +50,9 @@ def test_cubes_show_only_outer_faces_and_hide_what_is_behind(fe, pyplot):
     assert len(ax.collections[0].get_paths()) == 3 * 6 - 4
 
 
-@pytest.mark.parametrize(("frame", "title", "colour"), [(None, "frame 3", BLUE), (5, "frame 5", RED)])
+@pytest.mark.parametrize(
+    ("frame", "title", "colour"), [(None, "frame 3", BLUE), (5, "frame 5", RED)]
+)
 def test_one_frame_of_four_axes(fe, pyplot, frame, title, colour):
     x = tensor(fe, [1, 0], [[0, 0, 0, 0, 5], [0, 0, 0, 0, 3]])
     ax = pyplot.figure().add_subplot(projection="3d")

@@ -139,6 +139,17 @@ def test_following_the_scale_of_a_strided_tensor(fe):
     assert caught[0].filename == __file__
 
 
+def test_only_a_stark_difference_brings_the_warning(fe):
+    points = np.random.default_rng(0).uniform(0, 1, (500, 3)) * (4, 4, 5)
+    x, _ = fe.voxelize(points, None, 0.5, scale=2)
+    with pytest.warns(UserWarning, match=r"of 500 points read zeros. x has scale \(2, 2, 2\)"):
+        fe.devoxelize(x, points, 0.5)  # The points near the origin read other voxels.
+    cropped, _ = fe.voxelize(points, None, 0.25, scale=2, bounds=(0, (4, 4, 2)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert 0 in fe.list(fe.devoxelize(cropped, points, 0.5))
+
+
 def torch_reading(axes=2, **options):
     coords, feats, positions, batch = scene(1, axes, 5)
 

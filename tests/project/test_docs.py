@@ -1,5 +1,6 @@
 """The code in the README, the docs and the examples runs."""
 
+import importlib.util
 import re
 
 import numpy as np
@@ -31,6 +32,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     blocks = [block for block in python_blocks(page) if "mlx" in INSTALLED or "mlx" not in block]
     if not blocks:
         pytest.skip("mlx is not installed")
+    if not importlib.util.find_spec("matplotlib"):
+        blocks = [block for block in blocks if "draw_voxels" not in block]
     check_blocks(blocks, str(page))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from .._backends.row_reduce import ReduceRows
 from .._core.checks import check_choice, checked_sizes
 from .._core.framework import Array
+from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
 from .._geometry.row_maps import RowMap
 from .._tensors.sparse import SparseBase
@@ -43,15 +44,8 @@ def devoxelize(
     positions = grid.positions(ops, values)
     corners = Corners(sites.index, clouds.samples(ops), positions, is_linear, normalize)
     rows = corners.row_map()
-    if follow_scale is None and scale != x._scale and 4 * (missed := _missed(rows)) > len(clouds):
-        following = replace(corners, positions=replace(grid, scale=x._scale).positions(ops, values))
-        if 2 * _missed(following.row_map()) < missed:
-            warnings.warn(
-                f"Many points read zeros, because x has scale {store_scale(x._scale)} and "
-                "voxel_size is taken as the size of its own voxels. Pass follow_scale=True if it "
-                "is the size at scale 1, or follow_scale=False to keep this reading.",
-                stacklevel=5,
-            )
+    if follow_scale is None and scale != x._scale:
+        _warn_if_scale_is_missed(corners, rows, replace(grid, scale=x._scale), values)
     return _read(x, reduce_rows, corners, rows, clouds.points, grid.sizes)
 
 
@@ -101,9 +95,23 @@ def _is_linear(x: SparseBase, mode: str) -> bool:
     return mode != "nearest"
 
 
-def _missed(rows: RowMap) -> int:
-    """How many points read no voxel."""
-    return int((rows.counts() == 0).sum())
+def _warn_if_scale_is_missed(
+    corners: Corners, rows: RowMap, scaled: PointGrid, points: PlanArray
+) -> None:
+    """Larger voxels catch more points by chance, so only a stark difference counts."""
+    hits = int((rows.counts() > 0).sum())
+    if 4 * hits >= 3 * len(points):
+        return
+    following = replace(corners, positions=scaled.positions(rows.ops, points)).row_map()
+    scaled_hits = int((following.counts() > 0).sum())
+    if scaled_hits == len(points) or scaled_hits > 4 * hits:
+        warnings.warn(
+            f"{len(points) - hits} of {len(points)} points read zeros. x has scale "
+            f"({', '.join(store_scale(scaled.scale))}), and voxel_size is taken as the size of its "
+            "own voxels. Pass follow_scale=True if it is the size at scale 1, or "
+            "follow_scale=False to keep this reading.",
+            stacklevel=6,
+        )
 
 
 def _read(

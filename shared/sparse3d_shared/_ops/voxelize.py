@@ -136,7 +136,8 @@ def _scale(scale: Any, onto: Any, axes: int) -> Scale:
         return factors
     if scale is not None and factors != onto._scale:
         raise ValueError(
-            f"scale is {scale!r}, but onto has scale {store_scale(onto._scale)}. Leave it out."
+            f"scale is {scale!r}, but onto has scale ({', '.join(store_scale(onto._scale))}). "
+            "Leave it out."
         )
     return onto._scale
 
