@@ -20,7 +20,7 @@ TARGETS = {
 }
 PRODUCTS = ("gather_multiply", "weight_gradient")
 ALL_KERNELS = [
-    "search",
+    *(f"search {axes}d" for axes in (1, 2, 3, 4)),
     *(f"{name} {precision}" for name in ("pack", "sum") for precision in ("float32", "float64")),
     *(
         kernel
@@ -34,7 +34,7 @@ ALL_KERNELS = [
 ]
 KERNELS = {
     "apple": [
-        "search",
+        "search 3d",
         "pack float32",
         "sum float32",
         "gather_multiply float32",

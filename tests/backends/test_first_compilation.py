@@ -22,7 +22,7 @@ def search():
 
 def cache_hits():
     from sparse3d_shared._backends.cpu import jobs, search
-    return jobs.compiled(search._search_kernel).cache_hits
+    return jobs.compiled(search._search_kernel, "3d").cache_hits
 """
 TABLE = "[[-1, 0, 1], [0, 1, -1]]"
 

@@ -156,7 +156,8 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 index = SiteSet(HOST, np.int32([[0, 0, 0, 0], [0, 0, 0, 1]])).index
 geometry = KernelGeometry.submanifold((1, 1, 3))
 table = load_kernels().search(threads.Threads(lambda: 1), index, index, geometry)
-print(table.tolist(), jobs.compiled(search._search_kernel).cache_hits, sparse3d_shared.__file__)
+hits = jobs.compiled(search._search_kernel, "3d").cache_hits
+print(table.tolist(), hits, sparse3d_shared.__file__)
 """
 
 

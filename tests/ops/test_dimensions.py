@@ -241,6 +241,15 @@ def test_rotary_embedding_turns_a_pair_for_each_axis(fe, axes):
     assert_allclose(turned[:, 0, 1::2], np.sin(fe.numpy(x.coords)[:, 1:]), atol=1e-5)
 
 
+@pytest.mark.parametrize(("axes", "kernel_shape", "taps"), [(2, "box", (3, 3)), (4, "cross", (9,))])
+def test_a_unet_trains_in_other_axes(fe, axes, kernel_shape, taps):
+    x, model = cloud(fe, axes), fe.SparseUNet(2, 3, (4, 8), axes=axes, kernel_shape=kernel_shape)
+    assert fe.list(model(x).coords) == fe.list(x.coords)
+    grads = fe.parameter_grads(model, lambda: (model(x).feats ** 2).sum())
+    assert grads["stem.conv.weight"].shape == (4, *taps, 2)
+    assert all(grad.any() for grad in grads.values())
+
+
 @every_axes
 def test_no_sites(fe, axes):
     x = fe.sparse(np.zeros((0, 2)), np.zeros((0, 1 + axes)), (3,))

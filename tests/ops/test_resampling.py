@@ -155,7 +155,8 @@ def test_bad_input(fe):
     up, far = fe.SparseUpsample(2), fe.sparse([1, 2], line(0, 2**30))
     for error, message, call in [
         (ValueError, "factor must be from 1", lambda: fe.SparseDownsample(0)),
-        (ValueError, "limit is 4096", lambda: fe.SparseUpsample(17)),
+        (ValueError, "limit is 4096", lambda: fe.SparseUpsample((17, 17, 17))),
+        (ValueError, "limit is 4096", lambda: fe.SparseUpsample(17)(x)),
         (ValueError, "mode must be", lambda: fe.SparseDownsample(2, "sum")),
         (ValueError, "subdivision is needed", lambda: up(x)),
         (ValueError, "subdivision is needed", lambda: up(fe.SparseDownsample(3)(x))),

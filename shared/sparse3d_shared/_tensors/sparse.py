@@ -114,7 +114,7 @@ class SparseBase(VarLenBase[A]):
         return cls(feats, coords, (dense.shape[0],), spatial_shape=tuple(dense.shape[-axes:]))
 
     @untraced
-    def to_dense(self, shape: Size | None = None) -> A:  # type: ignore[override]
+    def to_dense(self, shape: Size | None = None) -> A:
         """The (B, *C, *grid) array, with zeros off the sites. Differentiable.
 
         Args:

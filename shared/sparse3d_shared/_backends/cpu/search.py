@@ -111,7 +111,8 @@ def _search_kernel(variant: str) -> Any:
                 ranks[:taps] = -1
                 for number in range(runs if sample < samples else 0):
                     # Unsigned, since the line of a cell outside the box may wrap around.
-                    lines_before, is_outside = at(sample), False
+                    lines_before = at(sample)
+                    is_outside: Any = False
                     for axis in range(last):
                         cell = at(cells[at(axis)] + starts[at(axes * number + axis)])
                         is_outside |= cell >= at(sizes[at(axis)])
