@@ -190,9 +190,9 @@ def machine_of(seed):
     return SCHEDULE[seed % len(SCHEDULE)]
 
 
-def run_round(seed, check, shrinks=True):
+def run_round(seed, check, shrinks=True, machine=None):
     """Call `check(program)` on the programs of a seed, and raise the simplest failure found."""
-    machine = machine_of(seed)
+    machine = machine or machine_of(seed)
     settings = hypothesis.settings(
         max_examples=PROGRAMS_PER_ROUND,
         stateful_step_count=machine.lengths[seed // len(SCHEDULE) % len(machine.lengths)],

@@ -95,7 +95,7 @@ def test_both_passes_take_memory_by_the_pair(framework, name):
         out, (grad,) = fe.vjp(lambda feats: layer(fe, x.replace(feats)).feats, [x.feats])
         return len(fe.list(out)), fe.list(grad)
 
-    run(1)  # Loads the kernels.
+    run(rows)  # Loads the kernels, some of which only large layers use.
     tracemalloc.start()
     try:
         results, _ = run(rows)

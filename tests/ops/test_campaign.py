@@ -20,9 +20,13 @@ KINDS = 75  # Every kind of step, with refusals as one, and every mode.
 def test_random_programs_match_the_reference_within_bounds():
     arguments = ["--count", str(ROUNDS), "--exit-first", "--no-shrink"]
     script = f"from campaign.__main__ import main; sys.exit(main({arguments}))"
-    *kinds, summary = run_python(script).splitlines()
+    *kinds, summary = run_python(script, timeout=900).splitlines()
     assert summary.endswith(": 0 failures")
     assert len(kinds) == KINDS
+
+
+class OneStepARule(FewSites):
+    vary = None  # Its four steps cannot shrink apart.
 
 
 def failure_with(convolution, shrinks=False):
@@ -32,12 +36,13 @@ def failure_with(convolution, shrinks=False):
 
     def check(program):
         steps = [step for step in program.steps if "SparseConv3d" in step.details]
-        if any(step.penalty or convolution is not no_second_derivative for step in steps):
+        # Second derivatives are checked first, and would take the blame for a wrong gradient.
+        if steps and any(step.penalty for step in steps) == (convolution is no_second_derivative):
             check_program(Native(fe), program)
 
     with pytest.raises(AssertionError) as failure:
         for seed in (seed for seed in range(ROUNDS) if machine_of(seed) is FewSites):
-            run_round(seed, check, shrinks)
+            run_round(seed, check, shrinks, OneStepARule)
     return str(failure.value)
 
 

@@ -15,7 +15,7 @@ def child_environment(**variables):
     return os.environ | {key: str(value) for key, value in variables.items()}
 
 
-def run_python(script, *, absent=(), cwd=None, **environment):
+def run_python(script, *, absent=(), cwd=None, timeout=300, **environment):
     """The script's output, with the `absent` packages made unimportable."""
     prelude = f"import sys; sys.modules.update(dict.fromkeys({list(absent)!r}))\n"
     done = subprocess.run(
@@ -24,7 +24,7 @@ def run_python(script, *, absent=(), cwd=None, **environment):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
