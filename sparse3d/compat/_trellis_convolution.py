@@ -33,7 +33,7 @@ class _SpconvWeights(SparseConvolution):
     def forward(self, x: Any) -> Any:  # type: ignore[override]
         SparseTensor._check_instance("x", x)
         out = self._unfused(x)
-        return out._with_feats(self.fused(out.feats))
+        return out._with_feats(self._activated(out.feats))
 
     def _unfused(self, x: SparseTensor) -> SparseTensor:
         if self.conv1x1:
@@ -45,7 +45,7 @@ class _SpconvWeights(SparseConvolution):
     @untraced
     def _convolve(self, x: SparseTensor) -> SparseTensor:
         if self.subm:
-            return x._with_feats(self.submanifold(x, self.weight))
+            return x._with_feats(self._on_same_sites(x, self.weight))
         sites = x._sites
         if self.inverse:
             if sites.link is None:

@@ -51,7 +51,30 @@ def test_a_mistake_with_a_right_result_only_warns(name):
     assert getattr(out, "features", out).shape == (KEPT[name] or (len(out.indices), 1))
 
 
-@pytest.mark.parametrize("name", [name for name in REFUSED if name not in KEPT])
+def test_integer_points_only_warn():
+    generate = voxels.PointToVoxel([1, 1, 1], [0, 0, 0, 6, 6, 6], 3, 10, 2)
+    points = torch.tensor([[1, 2, 3], [1, 2, 3], [5, 0, 0]])
+    with pytest.warns(UserWarning, match="spconv refuses this"):
+        assert_close(generate(points), generate(points.float()))
+
+
+@pytest.mark.parametrize("kind", ["SparseConv3d", "SparseConvTranspose3d", "SparseMaxPool3d"])
+def test_a_size_may_be_assigned_as_one_int(kind):
+    channels = () if "Pool" in kind else (1, 1)
+    x, layer = line([0, 1, 4], [1, 2, 4]), getattr(ADAPTER, kind)(*channels, 3, 2, 1)
+    expected = values(layer(x))
+    assigned(layer, kernel_size=3, stride=2, padding=1, dilation=1, output_padding=0)
+    assert values(layer(x)) == expected
+
+
+def test_a_submanifold_pool_is_refused():
+    with pytest.raises(ValueError, match="subm"):
+        assigned(ADAPTER.SparseMaxPool3d(3), subm=True)(line([0], [1]))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in REFUSED if name not in (*KEPT, "integer points")]
+)
 def test_the_adapter_refuses_the_mistake(name):
     # PyTorch's own errors come from loading a state dict and from indexing.
     own = {"a voxel count that a pool lacks": RuntimeError, "a voxel id past the end": IndexError}

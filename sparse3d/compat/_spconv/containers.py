@@ -117,7 +117,7 @@ def _check_table(name: str, tensors: Sequence[SparseConvTensor], joins: bool) ->
     for x in tensors:
         check_tensor(x)
     sizes = [
-        (x.features.shape[1], len(x.indices), tuple(map(int, x.spatial_shape)), x.batch_size)
+        (*x.features.shape[1:], len(x.indices), tuple(map(int, x.spatial_shape)), x.batch_size)
         for x in tensors
     ]
     if len(sizes) > 1 and len(set(sizes)) == 1:
@@ -126,7 +126,7 @@ def _check_table(name: str, tensors: Sequence[SparseConvTensor], joins: bool) ->
         f"{name} needs two or more tensors of equal (channels, rows, spatial_shape, batch_size), "
         f"got {sizes}."
     )
-    if len({each[1:] if joins else each for each in sizes}) != 1:
+    if len({each[-3:] if joins else each for each in sizes}) != 1:
         raise ValueError(f"{message} Give it branches that keep the indices.")
     warn_of_refusal(message)
 

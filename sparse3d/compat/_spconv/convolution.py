@@ -133,14 +133,14 @@ class SparseConvolution(Windowed, Fusable):
         if self.conv1x1:
             if add_input is not None:
                 warnings.warn("As in spconv, a 1x1 layer ignores add_input.", stacklevel=2)
-            return input.replace_feature(self.fused(self.pointwise(input.features)))
+            return input.replace_feature(self._activated(self.pointwise(input.features)))
         out = self._over_windows(input)
-        out._features = self.fused(out.features)
+        out._features = self._activated(out.features)
         if add_input is not None:  # spconv activates on both sides of the sum.
-            out._features = self.fused(out.features + add_input.features)
+            out._features = self._activated(out.features + add_input.features)
         return out
 
-    def fused(self, features: torch.Tensor) -> torch.Tensor:
+    def _activated(self, features: torch.Tensor) -> torch.Tensor:
         """The features after `act_type`."""
         if self.act_type is Activation.None_:
             return features
@@ -157,20 +157,21 @@ class SparseConvolution(Windowed, Fusable):
         (sites, x), geometry = input._native(), self._window
         weight = self.weight.reshape(self.out_channels, *geometry.kernel, self.in_channels)
         if self.subm:
-            out = input.replace_feature(self.submanifold(x, weight))
+            out = input.replace_feature(self._on_same_sites(x, weight))
             return self._recorded(out, IndiceData("submanifold", geometry, sites, sites))
         x = summed(x)
         if self.inverse:
             return self._undo(input, sites, x, weight)
         if self.transposed:
-            targets = x._sites.child(_UndilatedSpreading(geometry, as_3d(self.output_padding, 0)))
+            more = as_3d(size_list("output_padding", self.output_padding, self.ndim), 0)
+            targets = x._sites.child(_UndilatedSpreading(geometry, more))
             result = self._onto(targets, x, weight, geometry, "transposed")
             return self._on_new_sites(input, sites, result, "transposed")
         conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
         result = self._product(x, weight, conv, LINK)
         return self._on_new_sites(input, sites, result, "strided")
 
-    def submanifold(self, x: SparseTensor, weight: torch.Tensor) -> torch.Tensor:
+    def _on_same_sites(self, x: SparseTensor, weight: torch.Tensor) -> torch.Tensor:
         dilation = self._window.dilation
         if duplicates := duplicates_of(x._sites):
             return duplicates.convolve(x, weight, self.bias, dilation)

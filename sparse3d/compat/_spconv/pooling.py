@@ -42,6 +42,8 @@ class _Pool(Windowed):
     @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_tensor(input, self.ndim)
+        if self.subm:
+            raise ValueError("A pool cannot be submanifold. Leave its subm at False.")
         (sites, x), geometry = input._native(), self._window
         features, merged = x.feats, distinct(sites.rows)
         x = x._on(features.new_empty(len(merged), 0), merged)

@@ -13,6 +13,7 @@ from sparse3d_shared._tensors.sample_math import take_repeatedly
 from ..._arrays.bridge import from_numpy as share_with_torch
 from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
+from .leniency import warn_of_refusal
 
 
 class PointToVoxel:
@@ -72,6 +73,9 @@ class PointToVoxel:
             raise ValueError(
                 f"pc must have shape (N, {self.num_point_features}), got {tuple(pc.shape)}."
             )
+        if TORCH.is_integer(pc):
+            warn_of_refusal(f"pc must hold floats, got {pc.dtype}.")
+            pc = pc.float()
         TORCH.check_floating("A voxel generator", pc)
         exact = TORCH.widened((pc if pc.is_cuda else pc.cpu()).detach())
         (rows, cells), points = self._cells(exact), exact.float()

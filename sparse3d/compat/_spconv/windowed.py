@@ -44,12 +44,7 @@ class Windowed(SparseModule):
         device: Any = None,
     ) -> None:
         self.ndim = checked_int("ndim", ndim, 1, 3)
-        self.kernel_size, self.stride, self.padding, self.dilation = (
-            size_list(name, size, ndim)
-            for name, size in zip(
-                ("kernel_size", "stride", "padding", "dilation"), sizes, strict=True
-            )
-        )
+        self.kernel_size, self.stride, self.padding, self.dilation = self._lists(sizes)
         self.indice_key, self.algo = indice_key, algo or ConvAlgo.Native
         self.record_voxel_count = counts
         self._window  # noqa: B018
@@ -59,8 +54,16 @@ class Windowed(SparseModule):
     @property
     def _window(self) -> KernelGeometry:
         """From the sizes as they are now, since users may assign them."""
-        stride, padding = ((1,), (0,)) if self.subm else (self.stride, self.padding)
-        return _geometry(*map(tuple, (self.kernel_size, stride, padding, self.dilation)))
+        stride, padding = ([1], [0]) if self.subm else (self.stride, self.padding)
+        sizes = self.kernel_size, stride, padding, self.dilation
+        if set(map(type, sizes)) != {list}:
+            stride, padding = (1, 0) if self.subm else (stride, padding)
+            sizes = self._lists((self.kernel_size, stride, padding, self.dilation))
+        return _geometry(*map(tuple, sizes))
+
+    def _lists(self, sizes: tuple[Any, ...]) -> Any:
+        names = "kernel_size", "stride", "padding", "dilation"
+        return [size_list(name, size, self.ndim) for name, size in zip(names, sizes, strict=True)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1.0 stored the geometry too.
