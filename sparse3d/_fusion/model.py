@@ -1,6 +1,5 @@
 """`fuse`, and PyTorch's side of a fused model."""
 
-import copy
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,12 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from sparse3d_shared._core.checks import type_name
 from sparse3d_shared._core.naming import publish
+from sparse3d_shared._fusion.copying import copy_with_closures
 from sparse3d_shared._fusion.layer import FusedLayer
 from sparse3d_shared._fusion.model import FusedModel, fused_copy, refusal
 from sparse3d_shared._layers.convolution import ConvSettings
 
 from .._layer import Fusable
-from .._private import is_plain_call
+from .._private import edit_count, is_plain_call
 from .layer import FusedConvolution
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,15 +72,27 @@ class _FusedModule(FusedModel, nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """After a move or a cast, no memory should stay behind."""
+        self._forget_weights()
+        with torch.inference_mode(False):
+            return super()._apply(*args, **kwargs)
+
+    def _forget_weights(self) -> None:
         for module in self.modules():
             for member in vars(module).values():
                 if isinstance(member, FusedLayer):
                     member.forget_weights()
-        with torch.inference_mode(False):
-            return super()._apply(*args, **kwargs)
+
+    def _notice_trained_norms(self) -> None:
+        """PyTorch counts no edit of running statistics, but does count one of the batches."""
+        counters = (module._buffers.get("num_batches_tracked") for module in self.modules())
+        edits = [edit_count(each) for each in counters if not (each is None or each.is_inference())]
+        if edits != vars(self).setdefault("_norm_edits", edits):
+            self._forget_weights()
+            self._norm_edits = edits
 
     def _run_fused(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_plain_call():
+            self._notice_trained_norms()
             return super()._run_fused(run, *args, **kwargs)
         return run(self, *args, **kwargs)  # A compiler or tracer gets the plain layers.
 
@@ -98,7 +110,7 @@ def _attach_layers(model: nn.Module) -> list[FusedLayer]:
 
 def _clone(value: Any) -> Any:
     with _Detaching():
-        return copy.deepcopy(value)
+        return copy_with_closures(value, (nn.Module, torch.Tensor))
 
 
 class _Detaching(TorchFunctionMode):

@@ -1,6 +1,5 @@
 """`mlx_fuse`, and MLX's side of a fused model."""
 
-import copy
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -8,6 +7,7 @@ from mlx import nn
 
 from sparse3d_shared._core.checks import type_name
 from sparse3d_shared._core.naming import publish
+from sparse3d_shared._fusion.copying import copy_with_closures
 from sparse3d_shared._fusion.layer import FusedLayer
 from sparse3d_shared._fusion.model import FusedModel, fused_copy
 from sparse3d_shared._layers.convolution import ConvSettings
@@ -27,7 +27,7 @@ def mlx_fuse(model: Model, /, *example_args: Any, **example_kwargs: Any) -> Mode
         raise TypeError(f"model must be an mlx.nn.Module, got {type_name(model)}.")
 
     def run_example(rehearsal: nn.Module) -> None:
-        args, kwargs = copy.deepcopy((example_args, example_kwargs))
+        args, kwargs = _clone((example_args, example_kwargs))
         state: Any = mx.random.state
         high, low = state[0].tolist()  # A seed is the two halves of a state.
         try:
@@ -35,7 +35,7 @@ def mlx_fuse(model: Model, /, *example_args: Any, **example_kwargs: Any) -> Mode
         finally:
             mx.random.seed(high << 32 | low)
 
-    return fused_copy(model, _FusedModule, copy.deepcopy, _attach_layers, run_example)
+    return fused_copy(model, _FusedModule, _clone, _attach_layers, run_example)
 
 
 def blank_fused_model(unfused: type) -> Any:
@@ -57,3 +57,7 @@ def _attach_layers(model: nn.Module) -> list[FusedLayer]:
         if isinstance(module, ConvSettings):
             module._convolve = layers.setdefault(id(module), FusedConvolution())
     return list(layers.values())
+
+
+def _clone(value: Any) -> Any:
+    return copy_with_closures(value, (nn.Module, mx.array))

@@ -356,3 +356,20 @@ def test_statistics_that_keep_changing(fe):
             each.norm.bn.running_mean += 0.1
         assert_agree(fe, fused(x), model(x))
     assert work_of(fe, fused, x)["stock norm"] == 1
+
+
+def test_closures_follow_the_copy(fe):
+    model, x, calls = unit(fe, lambda self, x: self.run(x)), cloud(fe), []
+    norm = model.norm
+
+    def inner(x):
+        calls.append(len(x.feats))
+        return norm(model.conv(x))
+
+    model.run = lambda x: inner(x)
+    expected, before = model(x), fe.state(model)
+    fused = fe.fuse(model.train(), x)
+    np.testing.assert_equal(fe.state(model), before)
+    randomised(fe, model, seed=1)
+    assert_agree(fe, fused(x), expected)
+    assert calls == [30] * 3

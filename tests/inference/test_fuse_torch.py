@@ -266,3 +266,16 @@ def test_the_layers_of_trellis(layout, monkeypatch):
     assert_agree(fe, fused(other), model(other))
     work = work_of(fe, fused, other)
     assert (work["silu"], work["sum"]) == (2, 1)
+
+
+def test_statistics_that_a_norm_gathers_later_are_folded():
+    model, x = (
+        fe.SparseSequential(fe.SparseConv3d(3, 4, 3), fe.SparseBatchNorm(4)).eval(),
+        cloud(fe),
+    )
+    fused = fe.fuse(model, x)
+    shifted = fused(x) * 3 + 2
+    for each in (model, fused):
+        each[1].train()(shifted)
+        each[1].eval()
+    assert_agree(fe, fused(x), model(x))
