@@ -1,9 +1,10 @@
-"""Quantizing and collating in MLX."""
+"""Quantizing, collating and training on changing clouds in MLX."""
 
 import collections
 import copy
 import importlib
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from support.frontends import front_end
 from support.fusing import cloud
+from support.processes import ROOT
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def test_quantized_blocks_and_their_input_gradients(fe, cross, modulated, use_ch
 
 
 def test_quantized_inputs(fe):
-    net, x = fe.SparseSequential(fe.SparseLinear(32, 32, bias=False)), cloud(fe, 0, 1, 2, 32)
+    net, x = fe.SparseSequential(fe.SparseLinear(32, 32, bias=False)), cloud(fe, channels=32)
     dense = fe.nn.QQLinear.from_linear(net.eval()[0], mode="mxfp8")
     fe.nn.quantize(net, mode="mxfp8", quantize_input=True)
     assert isinstance(net[0], fe.nn.QQLinear) and net(x).shape == (2, 32)
@@ -122,3 +124,29 @@ def test_samples_that_cannot_be_collated(fe):
     ]:
         with pytest.raises(error, match=message):
             collate(fe, samples)
+
+
+def test_the_documented_step_follows_each_cloud(fe):
+    """The clouds differ only in their sites, which is when a compiled step would replay."""
+    page = (ROOT / "docs" / "apple.md").read_text(encoding="utf-8")
+    (recipe,) = [each for each in re.split(r"```\w*", page) if "def train_step" in each]
+    names = {}
+    exec(recipe, names)
+    model, first, losses = names["model"], cloud(fe), []
+    for seed in range(3):
+        x = cloud(fe, seed).replace(first.feats)
+        labels, before = x.replace(x.feats.argmax(1)), copy.deepcopy(model)
+        scores = fe.numpy(before(copy.deepcopy(x)).feats)
+        chosen = scores[np.arange(len(scores)), fe.numpy(labels.feats)]
+        losses.append(names["train_step"](x, labels).item())
+        assert losses[-1] == pytest.approx(np.mean(np.log(np.exp(scores).sum(1)) - chosen), 1e-4)
+        assert fe.list(model.head.weight) != fe.list(before.head.weight)
+    assert len(set(losses)) == 3
+
+
+def test_compiling_refuses_sites_as_arguments(fe):
+    layer, x = fe.SparseConv3d(3, 3, 3), cloud(fe)
+    with pytest.raises(ValueError, match="trees of arrays"):
+        fe.xp.compile(lambda x: layer(x).feats)(x)
+    with pytest.raises(ValueError, match="compile"):
+        fe.xp.compile(lambda *arrays: layer(fe.SparseTensor(*arrays)).feats)(x.feats, x.coords)
