@@ -28,10 +28,12 @@ nav:
   - index.md
   - installation.md
   - tutorial.md
+  - recipes.md
   - Manual:
       - tensors.md
       - points.md
       - convolution.md
+      - dimensions.md
       - layers.md
       - attention.md
       - inference.md
