@@ -28,7 +28,6 @@ class _Arguments(NamedTuple):
     # Targets come in key order, so each run's place among the keys only moves forward.
     cursors: Int64Scratch
     ranks: Int32Scratch
-    cells: Int64Scratch
     sizes: Int64Array
     strides: Int64Array
     run: int
@@ -52,7 +51,6 @@ def search(
         starts=starts - sources.box.lows[1:],
         cursors=Scratch(len(starts), np.int64),
         ranks=Scratch(geometry.taps + 1, np.int32),
-        cells=Scratch(axes, np.int64),
         sizes=np.array(sources.box.sizes[1:], np.int64),
         strides=np.array(geometry.stride, np.int64),
         run=run,
@@ -77,6 +75,17 @@ def _leap(keys: np.ndarray, rank: int, key: int) -> int:
     return end
 
 
+@numba.njit(inline="always")
+def _four(values: np.ndarray, first: int, last: int) -> tuple[int, int, int, int]:
+    """A value for each axis, the last repeated. A tuple stays in registers, unlike an array."""
+    return (
+        values[np.uint64(first)],
+        values[np.uint64(first + min(1, last))],
+        values[np.uint64(first + min(2, last))],
+        values[np.uint64(first + last)],
+    )
+
+
 def _search_kernel(variant: str) -> Any:
     axes = int(variant.removesuffix("d"))  # A constant, so the loops over axes are unrolled.
     width, last = axes + 1, axes - 1
@@ -89,8 +98,9 @@ def _search_kernel(variant: str) -> Any:
         keys, coords, entries, starts = args.keys, args.coords, args.entries, args.starts
         source_order, target_order = args.source_order, args.target_order
         cursors, ranks, run = args.cursors, args.ranks, args.run
-        samples, cells, sizes, strides = args.samples, args.cells, args.sizes, args.strides
-        runs, at, line_size = len(starts) // axes, np.uint64, sizes[last]
+        samples, runs, at = args.samples, len(starts) // axes, np.uint64
+        sizes, strides = _four(args.sizes, 0, last), _four(args.strides, 0, last)
+        line_size = sizes[last]
         taps = runs * run
 
         task = claim_task(job)
@@ -105,21 +115,20 @@ def _search_kernel(variant: str) -> Any:
                     for tap in range(0, taps + 16, 16):
                         prefetch(entries, ahead * taps + tap)
                 sample = np.int64(coords[at(width * row)])
-                for axis in range(last):
-                    cells[at(axis)] = coords[at(width * row + 1 + axis)] * strides[at(axis)]
-                last_cell = coords[at(width * row + axes)] * strides[last]
+                a, b, c, d = _four(coords, width * row + 1, last)
+                cells = a * strides[0], b * strides[1], c * strides[2], d * strides[3]
                 ranks[:taps] = -1
                 for number in range(runs if sample < samples else 0):
                     # Unsigned, since the line of a cell outside the box may wrap around.
                     lines_before = at(sample)
                     is_outside: Any = False
                     for axis in range(last):
-                        cell = at(cells[at(axis)] + starts[at(axes * number + axis)])
-                        is_outside |= cell >= at(sizes[at(axis)])
-                        lines_before = lines_before * at(sizes[at(axis)]) + cell
+                        cell = at(cells[axis] + starts[at(axes * number + axis)])
+                        is_outside |= cell >= at(sizes[axis])
+                        lines_before = lines_before * at(sizes[axis]) + cell
                     if is_outside:
                         continue
-                    z = last_cell + starts[at(axes * number + last)]
+                    z = cells[last] + starts[at(axes * number + last)]
                     line = np.int64(lines_before) * line_size
                     low, end = line + min(max(z, 0), line_size), line + min(z + run, line_size)
                     # Most moves are short, and without a branch they cost no misprediction.
