@@ -185,7 +185,8 @@ def test_no_leak_even_without_the_cycle_collector(fe):
         return weakref.ref(x._sites)
 
     step()
-    gc.collect()
+    while gc.collect():  # Freeing earlier tests' cycles may leave others unreachable.
+        pass
     gc.disable()
     tracemalloc.start()
     try:
