@@ -100,6 +100,10 @@ def devoxelize(
     mode: str = "trilinear",
     follow_scale: bool | None = None,
     normalize: bool = True,
+    bounds: Sequence[float | Sequence[float] | np.ndarray | torch.Tensor]
+    | np.ndarray
+    | torch.Tensor
+    | None = None,
 ) -> torch.Tensor:
     """Read the features of `x` back at points.
 
@@ -117,13 +121,14 @@ def devoxelize(
             with a warning if many points find a voxel only when the scale is followed.
         normalize: Whether the weights of the voxels present are scaled to sum to 1. Otherwise
             absent voxels count as zeros.
+        bounds: Those that `voxelize` was given. The low corner is the origin.
 
     Returns:
         (P, *C) features; 0 for a point with no voxel to read.
     """
     SparseTensor._check_instance("x", x)
     return interpolation.devoxelize(
-        x, reduce_rows, points, voxel_size, origin, batch, mode, follow_scale, normalize
+        x, reduce_rows, points, voxel_size, origin, batch, mode, follow_scale, normalize, bounds
     )
 
 

@@ -70,11 +70,15 @@ def mlx_devoxelize(
     mode: str = "trilinear",
     follow_scale: bool | None = None,
     normalize: bool = True,
+    bounds: Sequence[float | Sequence[float] | np.ndarray | mx.array]
+    | np.ndarray
+    | mx.array
+    | None = None,
 ) -> mx.array:
     """Read the features of `x` back at points. See `sparse3d.devoxelize`."""
     MlxSparseTensor._check_instance("x", x)
     return interpolation.devoxelize(
-        x, reduce_rows, points, voxel_size, origin, batch, mode, follow_scale, normalize
+        x, reduce_rows, points, voxel_size, origin, batch, mode, follow_scale, normalize, bounds
     )
 
 

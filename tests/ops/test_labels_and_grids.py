@@ -225,3 +225,10 @@ def test_bad_input(fe):
     ]:
         with pytest.raises(error, match=message):
             fe.voxelize(**{"points": cloud, "feats": None, "voxel_size": 1} | change)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_points_on_the_bounds_in_their_own_precision(fe, dtype):
+    x, rows = fe.voxelize(np.array([[-51.2], [0.7]], dtype), None, 0.1, bounds=(-51.2, 0.7))
+    assert fe.list(rows) == [0, -1]
+    assert fe.list(x.coords) == [0, 0]

@@ -224,3 +224,17 @@ def test_planning_on_a_device_gives_the_same(monkeypatch):
         ops, actual = results()
     assert ops == on_device
     torch.testing.assert_close(actual, expected)
+
+
+def test_bounds_place_the_grid_again_and_are_missed_aloud(fe):
+    points, feats = fe.array([[-0.9], [0.1]], "float32"), fe.array([[1], [2]], "float32")
+    x, _ = fe.voxelize(points, feats, 0.5, bounds=(-1, 1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        again, _ = fe.voxelize(points, feats, 0.5, bounds=(-1, 1), onto=x)
+        read = fe.devoxelize(x, points, 0.5, mode="nearest", bounds=(-1, 1))
+    assert fe.list(again.feats) == fe.list(read) == [1, 2]
+    with pytest.warns(UserWarning, match="bounds= or origin=") as caught:
+        fe.voxelize(points, feats, 0.5, onto=x)
+        fe.devoxelize(x, points, 0.5)
+    assert [warning.filename for warning in caught] == [__file__] * 2

@@ -92,3 +92,11 @@ def test_only_what_the_first_format_cannot_hold_has_a_later_one(fe):
         cloud(fe, 2),
     )
     assert [y.__getstate__()["format"] for y in tensors] == [1, 1, 3, 3, 3]
+
+
+def test_an_attribute_named_scale_is_kept_apart(fe):
+    x = fe.sparse([-1.0], [(0, 0, 0, 0)])
+    with pytest.warns(UserWarning, match="hides"):
+        x.scale = 0.05
+    y = abs(x)
+    assert (y.scale, y._scale, fe.list(y.feats)) == (0.05, (1, 1, 1), [1])

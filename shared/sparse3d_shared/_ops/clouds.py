@@ -50,6 +50,10 @@ class Clouds:
     def axes(self) -> int:
         return self.points.shape[1]
 
+    @property
+    def is_float32(self) -> bool:
+        return self.points.dtype == self.framework.owner(self.points).xp.float32
+
     def values(self, ops: PlanOps, name: str = "points") -> PlanArray:
         """The points in float64, once they are found finite. May share their memory."""
         owner = self.framework.owner(self.points)

@@ -297,7 +297,8 @@ def _other_axes(x: SparseBase, conv: Convolution) -> ValueError:
     hint = ", or put a batch column first if coords lacks one" if axes == wanted - 1 else ""
     return ValueError(
         f"This layer is {wanted}D and needs coords of shape (N, {1 + wanted}), but x is {axes}D, "
-        f"with (N, {1 + axes}). Use a layer whose name ends in {axes}d{hint}."
+        f"with (N, {1 + axes}). Use a layer whose name ends in {axes}d or a U-Net with "
+        f"axes={axes}{hint}."
     )
 
 

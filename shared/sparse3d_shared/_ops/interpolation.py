@@ -35,12 +35,14 @@ def devoxelize(
     mode: str,
     follow_scale: bool | None,
     normalize: bool,
+    bounds: Any,
 ) -> Array:
     sites, is_linear = x._sites, _is_linear(x, mode)
     ops, clouds = sites.ops, Clouds.checked(x._framework, points, batch)
     clouds.check_fit("x", sites.axes, len(x))
     scale = x._scale if follow_scale else (Fraction(1),) * clouds.axes
-    grid, values = PointGrid.checked(voxel_size, origin, scale), clouds.values(ops)
+    grid, values = PointGrid.checked(voxel_size, origin, scale, bounds), clouds.values(ops)
+    grid.warn_if_origin_is_missed(sites, values, stacklevel=5)
     positions = grid.positions(ops, values)
     corners = Corners(sites.index, clouds.samples(ops), positions, is_linear, normalize)
     rows = corners.row_map()

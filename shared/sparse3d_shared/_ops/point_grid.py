@@ -1,6 +1,7 @@
 """Where voxels lie among points. Voxel i spans [i, i + 1) times its size, from the origin."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from .._core.checks import per_axis
 from .._core.plan_ops import PlanArray, PlanOps
+from .._geometry.sites import SiteSet
 from .._tensors.storage import Scale
 
 # Positions beyond this are as far from every int32 site as any, and still fit an integer.
@@ -74,11 +76,26 @@ class PointGrid:
         cells = ops.xp.floor(self.positions(ops, points))
         if self.end is None:
             return cells
-        return ops.xp.minimum(cells, ops.adopt(np.array(self.extent, np.float64) - 1))
+        last = ops.adopt(np.array(self.extent, np.float64) - 1)
+        return ops.xp.minimum(ops.xp.clip(cells, 0, None), last)
 
-    def holds(self, ops: PlanOps, points: PlanArray) -> PlanArray:
-        """Which points lie within the bounds."""
-        return ((points >= ops.adopt(self.origin)) & (points < ops.adopt(self.end))).all(1)
+    def holds(self, ops: PlanOps, points: PlanArray, is_float32: bool) -> PlanArray:
+        """Which points lie within the bounds, as a comparison in their own precision says."""
+        corners = np.array([self.origin, self.end], np.float32 if is_float32 else np.float64)
+        low, high = ops.adopt(corners.astype(np.float64))
+        return ((points >= low) & (points < high)).all(1)
+
+    def warn_if_origin_is_missed(self, sites: SiteSet, points: PlanArray, stacklevel: int) -> None:
+        """A tensor does not store its origin, but a declared grid has no negative cell."""
+        if sites.extent is None or self.end is not None or self.origin.any():
+            return
+        below = int((points < sites.ops.adopt(-self.sizes)).any(1).sum())
+        if 10 * below > len(points):
+            warnings.warn(
+                f"{below} of {len(points)} points lie below the tensor's grid, which is taken to "
+                "start at 0. Pass the bounds= or origin= that it was voxelized with.",
+                stacklevel=stacklevel + 1,
+            )
 
 
 def _lengths(name: str, value: Any, axes: int) -> np.ndarray:

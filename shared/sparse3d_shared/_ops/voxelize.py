@@ -148,8 +148,9 @@ def _kept_coords(
     """The int32 sites of the points that have a voxel, and those points' rows unless all do."""
     points, samples = clouds.values(ops), clouds.samples(ops)
     cells = grid.cells(ops, points)
-    inside = None if grid.end is None else grid.holds(ops, points)
+    inside = None if grid.end is None else grid.holds(ops, points, clouds.is_float32)
     if targets is not None:
+        grid.warn_if_origin_is_missed(targets, points, stacklevel=6)
         queries = _coords(ops, samples, ops.xp.clip(cells, -FAR, FAR), "int64")
         found = targets.index.lookup(queries) >= 0
         inside = found if inside is None else inside & found

@@ -1,6 +1,7 @@
 """Features on integer sites: the logic behind both frameworks' classes."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
@@ -39,6 +40,8 @@ _UNIT_SCALES = tuple((Fraction(1),) * axes for axes in range(MAX_AXES + 1))
 
 
 class SparseBase(VarLenBase[A]):
+    _assigned_scale: tuple[Any, ...] = ()
+
     def __init__(
         self,
         feats: Any = None,
@@ -156,7 +159,17 @@ class SparseBase(VarLenBase[A]):
     @property
     def scale(self) -> Scale:
         """A voxel's size along each axis, as a `Fraction` of the finest. Strides multiply it."""
-        return self._scale_factors
+        return self._assigned_scale[0] if self._assigned_scale else self._scale_factors
+
+    @scale.setter
+    def scale(self, value: Any) -> None:
+        # Programs for the first release could keep an attribute of their own under this name.
+        warnings.warn(
+            "An assigned scale only hides the tensor's own, which layers go on using. Pass scale= "
+            "to the constructor to set that, or give your attribute another name.",
+            stacklevel=2,
+        )
+        self._assigned_scale = (value,)
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -215,6 +215,9 @@ class VarLenBase(Generic[A]):
     def __neg__(self: Self) -> Self:
         return self._with_feats(-self._feats)
 
+    def __abs__(self: Self) -> Self:
+        return self._with_feats(abs(self._feats))
+
     def __add__(self: Self, other: Any) -> Self:
         """Add a number, a tensor on the same rows, or an array per sample or per row."""
         return self._combine(other, operator.add)
