@@ -108,11 +108,12 @@ def test_a_training_loop_keeps_no_arrays(fe):
     x = fe.sparse(rng.standard_normal((60, 2)), random_sites(rng, 60, (6, 6, 6)))
     gc.disable()
     try:
-        for _ in range(4):
+        for _ in range(11):
             fe.parameter_grads(net, lambda: net(x).feats.sum())
             fe.xp.eval(net.state)
             fe.xp.synchronize()
             held.append(fe.xp.get_active_memory())
     finally:
         gc.enable()
-    assert 0 < held[3] <= held[1]
+    # Readings go up and down by four bytes, so the least of several are compared.
+    assert 0 < min(held[6:]) <= min(held[1:6])
