@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from sparse3d_shared import BackendWarning
 from sparse3d_shared._backends.choice import BackendBroken, refusal
+from sparse3d_shared._backends.cpu import settings as cpu_settings
 from sparse3d_shared._backends.tuning import Setting, Tuning, Workload
 from sparse3d_shared._cli import command, tune
 from support.processes import run_python
@@ -208,3 +209,19 @@ def test_the_command_needs_only_mlx():
     """
     report = run_python(script, absent=["torch"])
     assert "8 voxels" in report and "| portable | float32 | right |" in report
+
+
+@pytest.mark.parametrize(
+    ("framework", "features", "timed"),
+    [
+        ("torch", {"avx2"}, ["float32"]),
+        ("torch", {"avx512bf16"}, ["float32", "bfloat16"]),
+        ("mlx.core", {"avx512bf16"}, []),
+    ],
+)
+def test_matrix_products_without_hardware_are_not_timed(monkeypatch, framework, features, timed):
+    monkeypatch.setattr(cpu_settings, "FEATURES", features)
+    monkeypatch.setattr(cpu_settings, "sys", SimpleNamespace(platform="linux"))
+    settings = cpu_settings.cpu_tuning(pytest.importorskip(framework)).settings
+    precisions = "float32", "bfloat16"
+    assert [each for each in precisions if settings[f"matmul/{each}"].workloads] == timed

@@ -68,7 +68,7 @@ def _tune_backend(device: Device, name: str, only: Sequence[str], seen: list[Tun
     settings = [
         setting
         for setting in tuning.settings.values()
-        if any(text in f"{name}/{setting.name}" for text in only)
+        if setting.workloads and any(text in f"{name}/{setting.name}" for text in only)
     ]
     if not settings:
         return []

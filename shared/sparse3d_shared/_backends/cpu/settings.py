@@ -24,10 +24,16 @@ def cpu_tuning(framework: ModuleType) -> Tuning:
     defaults = matmul_defaults(features, IS_ARM and sys.platform == "darwin")
     blocks = [Workload("gather", "float32", channels, 96) for channels in (32, 128)]
     settings = [Setting("block rows", 512, (128, 256, 512, 1024), blocks)]
+    # The other matrix products cannot win, and would take minutes to show it.
+    may_win = {
+        "float32": framework.__name__ == "torch" or sys.platform == "darwin",
+        "bfloat16": any(name.endswith("bf16") for name in features),
+    }
     # Half precision multiplies absent entries too, and the workloads say nothing of emptier tables.
     for precision, percent in (("float32", 0), ("bfloat16", 40)):
         candidates = [None, *(MatmulFrom(channels, percent) for channels in (128, 256, 512))]
-        wide = [Workload("gather", precision, channels, 24) for channels in (128, 256, 512)]
+        widths = (128, 256, 512) if may_win[precision] else ()
+        wide = [Workload("gather", precision, channels, 24) for channels in widths]
         settings.append(Setting(f"matmul/{precision}", defaults[precision], candidates, wide))
     return Tuning("cpu", CPU_NAME, [numba, framework], settings)
 
