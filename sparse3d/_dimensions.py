@@ -1,14 +1,13 @@
 """Functions for any number of axes, and removing an axis."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
 from sparse3d_shared._core.checks import Size
 from sparse3d_shared._layers.weightless import CollapseBase
 from sparse3d_shared._ops.collapsing import collapse
-from sparse3d_shared._ops.convolution import describe
+from sparse3d_shared._ops.convolution import describe, kernel_settings
 
 from ._arrays.framework import TORCH
 from ._autograd.row_reduce import reduce_rows
@@ -36,7 +35,7 @@ def sparse_conv(
 
     A cross needs `kernel_size`, since its weight has one axis for all the taps.
     """
-    kernel = _kernel_settings(x, kernel_shape, kernel_size)
+    kernel = kernel_settings(SparseTensor, x, kernel_shape, kernel_size)
     conv = describe(TORCH, "forward", stride, dilation, padding, site_rule, groups, **kernel)
     return convolve(x, weight, bias, conv, indice_key, onto)
 
@@ -60,7 +59,7 @@ def sparse_inverse_conv(
 
     A cross needs `kernel_size`, since its weight has one axis for all the taps.
     """
-    kernel = _kernel_settings(x, kernel_shape, kernel_size)
+    kernel = kernel_settings(SparseTensor, x, kernel_shape, kernel_size)
     conv = describe(TORCH, "inverse", stride, dilation, padding, site_rule, groups, **kernel)
     return convolve(x, weight, bias, conv, indice_key, onto)
 
@@ -84,7 +83,7 @@ def sparse_conv_transpose(
 
     A cross needs `kernel_size`, since its weight has one axis for all the taps.
     """
-    kernel = _kernel_settings(x, kernel_shape, kernel_size)
+    kernel = kernel_settings(SparseTensor, x, kernel_shape, kernel_size)
     conv = describe(
         TORCH,
         "transposed",
@@ -96,13 +95,6 @@ def sparse_conv_transpose(
         **kernel,
     )
     return convolve(x, weight, bias, conv, indice_key, onto)
-
-
-def _kernel_settings(
-    x: SparseTensor, kernel_shape: str, kernel_size: Size | None
-) -> dict[str, Any]:
-    SparseTensor._check_instance("x", x)
-    return {"axes": x._coordinates.axes, "kernel_shape": kernel_shape, "kernel_size": kernel_size}
 
 
 def sparse_collapse(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from sparse3d_shared._core.checks import MAX_AXES, type_name
+from sparse3d_shared._tensors.dense import check_non_negative
 from sparse3d_shared._tensors.sparse import SparseBase
 
 from .._arrays.framework import TORCH
@@ -12,12 +13,7 @@ from .._arrays.framework import TORCH
 
 def to_coo(x: SparseBase) -> torch.Tensor:
     sites, feats = x._sites, x.feats
-    lowest = min(sites.bounds()[0])
-    if lowest < 0:
-        raise ValueError(
-            f"to_sparse_coo needs non-negative coords, got {lowest}. "
-            "Subtract each axis's minimum first."
-        )
+    check_non_negative("to_sparse_coo", sites)
     index = sites.index  # It refuses duplicates, so sorted rows are coalesced.
     coords = TORCH.from_plan(index.coords, feats)
     if index.order is not None:

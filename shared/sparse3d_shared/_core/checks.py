@@ -35,7 +35,7 @@ def checked_int(name: str, value: Any, minimum: int = 1, maximum: int = INT32_MA
     return number
 
 
-def per_axis(name: str, value: Any, axes: int = 3) -> tuple[Any, ...]:
+def per_axis(name: str, value: Any, axes: int) -> tuple[Any, ...]:
     """One value for each axis, from one value or that many."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -57,10 +57,6 @@ def checked_sizes(
         if type(size) is not int or not minimum <= size <= maximum:
             return tuple(checked_int(name, size, minimum, maximum) for size in sizes)
     return sizes
-
-
-def checked_triple(name: str, value: Any, minimum: int = 1, maximum: int = INT32_MAX) -> Sizes:
-    return checked_sizes(name, value, 3, minimum, maximum)
 
 
 def axes_of(name: str, value: Any, default: int) -> int:

@@ -79,6 +79,14 @@ def describe(
     return _remembered(kind, axes, *settings)
 
 
+def kernel_settings(
+    tensor_class: type[SparseBase], x: Any, kernel_shape: str, kernel_size: Any
+) -> dict[str, Any]:
+    """`describe`'s keywords for a function that takes its number of axes from `x`."""
+    tensor_class._check_instance("x", x)
+    return {"axes": x._coordinates.axes, "kernel_shape": kernel_shape, "kernel_size": kernel_size}
+
+
 def _checked(
     kind: Kind,
     axes: int,

@@ -13,7 +13,7 @@ from .._geometry.keys import check_int32_range
 from .._geometry.merges import Merge
 from .._geometry.sites import SiteSet, check_batch_indices
 from .._tensors.coordinates import Coordinates, check_coords
-from .._tensors.sparse import Self, SparseBase, _checked_scale
+from .._tensors.sparse import Self, SparseBase, checked_scale
 from .._tensors.storage import Scale, store_scale
 from .clouds import Clouds
 from .merging import MERGES, check_one_row_each, merge_feats, take_rows
@@ -131,7 +131,7 @@ def _targets(framework: Framework, onto: Any, clouds: Clouds, batch_size: int | 
 
 
 def _scale(scale: Any, onto: Any, axes: int) -> Scale:
-    factors = _checked_scale(1 if scale is None else scale, axes)
+    factors = checked_scale(1 if scale is None else scale, axes)
     if not isinstance(onto, SparseBase):
         return factors
     if scale is not None and factors != onto._scale:

@@ -23,11 +23,7 @@ from .._geometry.sites import SiteSet
 
 def to_grid(framework: Framework, feats: Array, sites: SiteSet, shape: Any = None) -> Array:
     """The (B, *C, *grid) array of `feats` on `sites`."""
-    lowest = min(sites.bounds()[0])
-    if lowest < 0:
-        raise ValueError(
-            f"to_dense needs non-negative coords, got {lowest}. Subtract each axis's minimum first."
-        )
+    check_non_negative("to_dense", sites)
     channels = tuple(feats.shape[1:])
     extent = sites.spatial_shape if shape is None else _checked_extent(shape, sites, channels)
     grid = (sites.batch_size, *extent)
@@ -39,6 +35,14 @@ def to_grid(framework: Framework, feats: Array, sites: SiteSet, shape: Any = Non
     for _ in range(sites.axes):
         dense = framework.xp.moveaxis(dense, 1, -1)
     return dense
+
+
+def check_non_negative(method: str, sites: SiteSet) -> None:
+    lowest = min(sites.bounds()[0])
+    if lowest < 0:
+        raise ValueError(
+            f"{method} needs non-negative coords, got {lowest}. Subtract each axis's minimum first."
+        )
 
 
 def _checked_extent(shape: Any, sites: SiteSet, channels: Sizes) -> Sizes:

@@ -186,7 +186,7 @@ class SparseBase(VarLenBase[A]):
     @_scale.setter
     def _scale(self, scale: Any) -> None:
         axes = self._coordinates.axes
-        self._scale_factors = _UNIT_SCALES[axes] if scale is None else _checked_scale(scale, axes)
+        self._scale_factors = _UNIT_SCALES[axes] if scale is None else checked_scale(scale, axes)
 
     def replace(self: Self, feats: A, coords: A | None = None) -> Self:
         """New features on the same sites, sharing their caches, or on other coordinates.
@@ -400,7 +400,7 @@ def _unpack(data: Mapping[str, Array]) -> tuple[Array, Array]:
     return data["feats"], data["coords"]
 
 
-def _checked_scale(scale: Any, axes: int) -> Scale:
+def checked_scale(scale: Any, axes: int) -> Scale:
     factors = per_axis("scale", scale, axes)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if min(fractions := tuple(map(Fraction, factors))) > 0:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._core.checks import checked_triple
+from sparse3d_shared._core.checks import checked_sizes
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._tensors.coordinates import int32_coords
 
@@ -50,7 +50,7 @@ class Sites:
         ops = TORCH.plan_ops(indices)
         coords = ops.full((len(indices), 4), 0, "int32")
         coords[:, _columns(len(shape))] = TORCH.to_plan(int32_coords(TORCH, indices))
-        extent = checked_triple("spatial_shape", as_3d(shape, 1), 0, 2**31)
+        extent = checked_sizes("spatial_shape", as_3d(shape, 1), 3, 0, 2**31)
         sites = cls(SiteSet(ops, coords, batch_size, extent), shape)
         sites.rows.bounds()
         return _registered(sites)

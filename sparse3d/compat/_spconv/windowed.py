@@ -19,6 +19,7 @@ from .tensor import IndiceData, SparseConvTensor
 # Names every native link, so that an inverse layer follows it at stride 1 too.
 LINK = "spconv"
 VOXEL_COUNT = "max_num_voxels_during_training"
+_SIZES = "kernel_size", "stride", "padding", "dilation"
 
 
 class ConvAlgo(enum.Enum):
@@ -44,7 +45,9 @@ class Windowed(SparseModule):
         device: Any = None,
     ) -> None:
         self.ndim = checked_int("ndim", ndim, 1, 3)
-        self.kernel_size, self.stride, self.padding, self.dilation = self._lists(sizes)
+        self.kernel_size, self.stride, self.padding, self.dilation = (
+            size_list(name, size, ndim) for name, size in zip(_SIZES, sizes, strict=True)
+        )
         self.indice_key, self.algo = indice_key, algo or ConvAlgo.Native
         self.record_voxel_count = counts
         self._window  # noqa: B018
@@ -55,15 +58,11 @@ class Windowed(SparseModule):
     def _window(self) -> KernelGeometry:
         """From the sizes as they are now, since users may assign them."""
         stride, padding = ([1], [0]) if self.subm else (self.stride, self.padding)
-        sizes = self.kernel_size, stride, padding, self.dilation
-        if set(map(type, sizes)) != {list}:
-            stride, padding = (1, 0) if self.subm else (stride, padding)
-            sizes = self._lists((self.kernel_size, stride, padding, self.dilation))
-        return _geometry(*map(tuple, sizes))
-
-    def _lists(self, sizes: tuple[Any, ...]) -> Any:
-        names = "kernel_size", "stride", "padding", "dilation"
-        return [size_list(name, size, self.ndim) for name, size in zip(names, sizes, strict=True)]
+        named = zip(_SIZES, (self.kernel_size, stride, padding, self.dilation), strict=True)
+        lists = [
+            size if type(size) is list else size_list(name, size, self.ndim) for name, size in named
+        ]
+        return _geometry(*map(tuple, lists))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1.0 stored the geometry too.
@@ -73,7 +72,7 @@ class Windowed(SparseModule):
         return self._buffers.get(VOXEL_COUNT)
 
     def extra_repr(self) -> str:
-        names = "kernel_size", "stride", "padding", "dilation", "indice_key"
+        names = *_SIZES, "indice_key"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def _on_new_sites(
