@@ -32,7 +32,7 @@ from sparse3d_shared._geometry.neighbours import NeighbourTable
 from sparse3d_shared._geometry.row_maps import RowMap
 
 from .._arrays.framework import TORCH
-from .._triton import planning, precompiling, products, row_reduce
+from .._triton import neighbour_search, precompiling, products, row_reduce
 from .._triton.epilogue import finish
 from .._triton.tile_tuning import tuning_of
 from .portable import PORTABLE, wide_product
@@ -49,7 +49,9 @@ class _Triton:
         self._on_fault = on_fault
 
     def search(self, sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> PlanArray:
-        entries = self._attempt(planning.search, PORTABLE.search, sources, targets, geometry)
+        entries = self._attempt(
+            neighbour_search.search, PORTABLE.search, sources, targets, geometry
+        )
         return sources.ops.adopt(entries)
 
     def gather_multiply(

@@ -1,24 +1,18 @@
-"""Keys, strided output sites and neighbour search on the device.
-
-Each gives exactly what the shared layer's planner does. Kernels take a scalar for each of the axes
-(w, x, y, z). Sites with fewer have the last ones, and the code for the others is compiled out.
-"""
+"""Keys, strided output sites and transposed tables, exactly as the shared layer plans them."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 import triton
 import triton.language as tl
 
-from sparse3d_shared._core.checks import MAX_AXES
 from sparse3d_shared._core.plan_ops import Survey
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
-from sparse3d_shared._geometry.keys import Box, SiteIndex
+from sparse3d_shared._geometry.keys import Box
 
 from .launch import ceil_div, kernel, launch
+from .site_items import BLOCK_ITEMS, block_items, load_column, padded
 
-_BLOCK = 256
 # Marking a byte per cell beats sorting keys up to about here, and takes no more memory.
 _CELLS_PER_CANDIDATE = 16
 _MOST_CELLS = 1 << 30
@@ -47,13 +41,13 @@ def keys(box: Box, coords: torch.Tensor) -> torch.Tensor:
     out = coords.new_empty(count, dtype=torch.int64)
     launch(
         _keys,
-        ceil_div(count, _BLOCK),
+        ceil_div(count, BLOCK_ITEMS),
         coords,
         out,
         count,
         *_frame(box),
         AXES=len(box.sizes) - 1,
-        BLOCK=_BLOCK,
+        BLOCK=BLOCK_ITEMS,
     )
     return out
 
@@ -63,13 +57,13 @@ def coords(box: Box, keys: torch.Tensor) -> torch.Tensor:
     out = keys.new_empty((count, len(box.sizes)), dtype=torch.int32)
     launch(
         _coords,
-        ceil_div(count, _BLOCK),
+        ceil_div(count, BLOCK_ITEMS),
         keys,
         out,
         count,
         *_frame(box),
         AXES=len(box.sizes) - 1,
-        BLOCK=_BLOCK,
+        BLOCK=BLOCK_ITEMS,
     )
     return out
 
@@ -85,13 +79,13 @@ def covering_keys(box: Box, coords: torch.Tensor, geometry: KernelGeometry) -> t
         count = len(rows) * per_row
         launch(
             _propose,
-            ceil_div(count + 1, _BLOCK),
+            ceil_div(count + 1, BLOCK_ITEMS),
             *(rows, marks, listed, int(marking), count),
-            *(*_padded(origins, 0), *_padded(box.sizes[1:]), box.volume),
-            *(*_padded(geometry.kernel), *_padded(geometry.stride), *_padded(geometry.dilation)),
+            *(*padded(origins, 0), *padded(box.sizes[1:]), box.volume),
+            *(*padded(geometry.kernel), *padded(geometry.stride), *padded(geometry.dilation)),
             AXES=len(axes),
             PER_ROW=per_row,
-            BLOCK=_BLOCK,
+            BLOCK=BLOCK_ITEMS,
         )
 
     coords, found = coords.contiguous(), coords.new_empty(0, dtype=torch.int64)
@@ -108,70 +102,23 @@ def covering_keys(box: Box, coords: torch.Tensor, geometry: KernelGeometry) -> t
     return found
 
 
-def search(sources: SiteIndex, targets: SiteIndex, geometry: KernelGeometry) -> torch.Tensor:
-    # The interpreter's sets are planned on the host, and `as_tensor` shares their memory.
-    source_keys, target_coords = _tensor(sources.keys), _tensor(targets.coords).contiguous()
-    entries = target_coords.new_empty((len(target_coords), geometry.taps))
-    run = geometry.run
-    runs = geometry.taps // run
-    origins = (low + p for low, p in zip(sources.box.lows[1:], geometry.padding, strict=True))
-    launch(
-        _search,
-        ceil_div(len(entries) * runs, _BLOCK),
-        source_keys,
-        entries if sources.order is None else _tensor(sources.order),
-        target_coords,
-        entries if targets.order is None else _tensor(targets.order),
-        entries,
-        int(sources.order is not None),
-        int(targets.order is not None),
-        len(source_keys),
-        len(source_keys).bit_length(),
-        len(entries),
-        run,
-        runs,
-        *_padded(geometry.kernel),
-        *_padded(geometry.stride),
-        *_padded(geometry.dilation),
-        *_padded(origins, 0),
-        sources.box.sizes[0],
-        *_padded(sources.box.sizes[1:]),
-        AXES=len(geometry.kernel),
-        IS_CROSS=geometry.is_cross,
-        BLOCK=_BLOCK,
-    )
-    return entries
-
-
 def transposed(entries: torch.Tensor, source_count: int) -> torch.Tensor:
     count, taps = entries.numel(), entries.shape[1]
     out = entries.new_full((source_count, taps), -1)
     launch(
-        _transpose, ceil_div(count, _BLOCK), entries.contiguous(), out, count, taps, BLOCK=_BLOCK
+        _transpose,
+        ceil_div(count, BLOCK_ITEMS),
+        entries.contiguous(),
+        out,
+        count,
+        taps,
+        BLOCK=BLOCK_ITEMS,
     )
     return out
 
 
-def _tensor(array: object) -> torch.Tensor:
-    return array if isinstance(array, torch.Tensor) else torch.as_tensor(array, device="cpu")
-
-
 def _frame(box: Box) -> tuple[int, ...]:
-    return *_padded(box.lows[1:], 0), *_padded(box.sizes[1:])
-
-
-def _padded(values: Iterable[int], filler: int = 1) -> tuple[int, ...]:
-    return ((filler,) * MAX_AXES + tuple(values))[-MAX_AXES:]
-
-
-@triton.jit
-def _items(BLOCK: tl.constexpr) -> tl.tensor:
-    return tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-
-
-@triton.jit
-def _column(sites: tl.tensor, column: tl.constexpr, live: tl.tensor) -> tl.tensor:
-    return tl.load(sites + column, live, 0).to(tl.int64)
+    return *padded(box.lows[1:], 0), *padded(box.sizes[1:])
 
 
 @kernel
@@ -220,16 +167,16 @@ def _keys(
     AXES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows = _items(BLOCK)
+    rows = block_items(BLOCK)
     live, sites = rows < count, coords + rows * (1 + AXES)
-    key = _column(sites, 0, live)
+    key = load_column(sites, 0, live)
     if AXES > 3:
-        key = key * size_w + _column(sites, AXES - 3, live) - low_w
+        key = key * size_w + load_column(sites, AXES - 3, live) - low_w
     if AXES > 2:
-        key = key * size_x + _column(sites, AXES - 2, live) - low_x
+        key = key * size_x + load_column(sites, AXES - 2, live) - low_x
     if AXES > 1:
-        key = key * size_y + _column(sites, AXES - 1, live) - low_y
-    tl.store(out + rows, key * size_z + _column(sites, AXES, live) - low_z, live)
+        key = key * size_y + load_column(sites, AXES - 1, live) - low_y
+    tl.store(out + rows, key * size_z + load_column(sites, AXES, live) - low_z, live)
 
 
 @triton.jit
@@ -258,7 +205,7 @@ def _coords(
     AXES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows = _items(BLOCK)
+    rows = block_items(BLOCK)
     live, sites = rows < count, out + rows * (1 + AXES)
     key = _store_cell(sites + AXES, tl.load(keys + rows, live, 0), low_z, size_z, live)
     if AXES > 1:
@@ -274,7 +221,7 @@ def _coords(
 def _transpose(
     entries: tl.tensor, out: tl.tensor, count: tl.int64, taps: tl.int32, BLOCK: tl.constexpr
 ) -> None:
-    items = _items(BLOCK)
+    items = block_items(BLOCK)
     sources, targets = tl.load(entries + items, items < count, -1).to(tl.int64), items // taps
     tl.store(out + (sources - targets) * taps + items, targets.to(tl.int32), sources >= 0)
 
@@ -334,127 +281,25 @@ def _propose(
     BLOCK: tl.constexpr,
 ) -> None:
     """Marks each candidate's key, or lists it: `volume` for none, and once more at the end."""
-    items = _items(BLOCK)
+    items = block_items(BLOCK)
     live, sites = items < count, coords + items // PER_ROW * (1 + AXES)
-    key, exists, choices = _column(sites, 0, live), live, items % PER_ROW
+    key, exists, choices = load_column(sites, 0, live), live, items % PER_ROW
     if AXES > 3:
-        w = _column(sites, AXES - 3, live) - origin_w
+        w = load_column(sites, AXES - 3, live) - origin_w
         w, choices = _output(w, choices, size_w, TAPS_W, STRIDE_W, DILATION_W)
         key, exists = key * size_w + w, exists & (w >= 0)
     if AXES > 2:
-        x = _column(sites, AXES - 2, live) - origin_x
+        x = load_column(sites, AXES - 2, live) - origin_x
         x, choices = _output(x, choices, size_x, TAPS_X, STRIDE_X, DILATION_X)
         key, exists = key * size_x + x, exists & (x >= 0)
     if AXES > 1:
-        y = _column(sites, AXES - 1, live) - origin_y
+        y = load_column(sites, AXES - 1, live) - origin_y
         y, choices = _output(y, choices, size_y, TAPS_Y, STRIDE_Y, DILATION_Y)
         key, exists = key * size_y + y, exists & (y >= 0)
-    z = _column(sites, AXES, live) - origin_z
+    z = load_column(sites, AXES, live) - origin_z
     z, choices = _output(z, choices, size_z, TAPS_Z, STRIDE_Z, DILATION_Z)
     key, exists = key * size_z + z, exists & (z >= 0)
     if marking != 0:
         tl.store(marks + key, 1, exists)  # Writers that race all write the same.
     else:
         tl.store(listed + items, tl.where(exists, key, volume), items <= count)
-
-
-@triton.jit
-def _along_arm(from_centre: tl.tensor, nearer: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """A cross's k along one axis. `nearer` taps of later axes lie between it and the centre."""
-    steps, radius = tl.abs(from_centre) - nearer, size // 2
-    steps = tl.where((steps > 0) & (steps <= radius), steps, 0)
-    return radius + tl.where(from_centre < 0, -steps, steps)
-
-
-@kernel
-def _search(
-    keys: tl.tensor,
-    source_order: tl.tensor,
-    coords: tl.tensor,
-    target_order: tl.tensor,
-    entries: tl.tensor,
-    has_source_order: tl.int32,
-    has_target_order: tl.int32,
-    source_count: tl.int32,
-    halvings: tl.int32,
-    target_count: tl.int32,
-    run: tl.int32,
-    runs: tl.int32,
-    kernel_w: tl.int32,
-    kernel_x: tl.int32,
-    kernel_y: tl.int32,
-    kernel_z: tl.int32,
-    stride_w: tl.int32,
-    stride_x: tl.int32,
-    stride_y: tl.int32,
-    stride_z: tl.int32,
-    dilation_w: tl.int32,
-    dilation_x: tl.int32,
-    dilation_y: tl.int32,
-    dilation_z: tl.int32,
-    origin_w: tl.int64,
-    origin_x: tl.int64,
-    origin_y: tl.int64,
-    origin_z: tl.int64,
-    samples: tl.int64,
-    size_w: tl.int64,
-    size_x: tl.int64,
-    size_y: tl.int64,
-    size_z: tl.int64,
-    AXES: tl.constexpr,
-    IS_CROSS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    # A lane takes one run of one target. Targets go in key order, so searches share paths.
-    items = _items(BLOCK)
-    place = items // runs
-    tap = (items - place * runs).to(tl.int32) * run
-    live = place < target_count
-    # Not an `if`, out of which Triton 3.2 wrongly lifts the load on AMD.
-    is_ordered = has_target_order != 0
-    is_listed = place < tl.where(is_ordered, target_count, 0)
-    rows = tl.where(is_ordered, tl.load(target_order + place, is_listed, 0), place)
-
-    if IS_CROSS:
-        from_centre = tap - runs // 2
-        k_z = _along_arm(from_centre, 0, kernel_z)
-        k_y = _along_arm(from_centre, kernel_z // 2, kernel_y)
-        k_x = _along_arm(from_centre, kernel_z // 2 + kernel_y // 2, kernel_x)
-        k_w = _along_arm(from_centre, kernel_z // 2 + kernel_y // 2 + kernel_x // 2, kernel_w)
-    else:
-        line = tap // kernel_z
-        plane = line // kernel_y
-        k_z, k_y, k_w = tap % kernel_z, line % kernel_y, plane // kernel_x
-        k_x = plane % kernel_x if AXES > 3 else plane
-
-    sites = coords + rows * (1 + AXES)
-    wanted = _column(sites, 0, live)
-    inside = live & (wanted < samples)
-    if AXES > 3:
-        w = _column(sites, AXES - 3, live) * stride_w + k_w.to(tl.int64) * dilation_w - origin_w
-        wanted, inside = wanted * size_w + w, inside & (w >= 0) & (w < size_w)
-    if AXES > 2:
-        x = _column(sites, AXES - 2, live) * stride_x + k_x.to(tl.int64) * dilation_x - origin_x
-        wanted, inside = wanted * size_x + x, inside & (x >= 0) & (x < size_x)
-    if AXES > 1:
-        y = _column(sites, AXES - 1, live) * stride_y + k_y.to(tl.int64) * dilation_y - origin_y
-        wanted, inside = wanted * size_y + y, inside & (y >= 0) & (y < size_y)
-    z = _column(sites, AXES, live) * stride_z + k_z.to(tl.int64) * dilation_z - origin_z
-    wanted = wanted * size_z + z
-
-    rank = tl.zeros((BLOCK,), tl.int32)  # Grows, bit by bit, to the number of smaller keys.
-    for halving in range(halvings):
-        trial = rank + (1 << (halvings - 1 - halving))
-        probing = inside & (trial <= source_count)
-        rank = tl.where(probing & (tl.load(keys + (trial - 1), probing, 0) < wanted), trial, rank)
-
-    out = entries + rows * (run * runs) + tap
-    for step in range(run):
-        probing = inside & (rank < source_count)
-        found = probing & (tl.load(keys + rank, probing, 0) == wanted + step)
-        source = rank
-        if has_source_order != 0:
-            source = tl.load(source_order + rank, found, 0)
-        present = found & (z + step >= 0) & (z + step < size_z)
-        tl.store(out + step, tl.where(present, source, -1), live)
-        rank += found.to(tl.int32)

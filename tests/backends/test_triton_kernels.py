@@ -19,6 +19,7 @@ from sparse3d._backends import backend_for, cpu
 from sparse3d._triton import (
     launch,
     matrix_kernels,
+    neighbour_search,
     pieces,
     planning,
     products,
@@ -347,13 +348,13 @@ def test_sites_and_tables_equal_the_shared_layers(coords, geometry, offset):
     assert ours.index.keys.tolist() == host.index.keys.tolist()
     same = KernelGeometry.submanifold(rule.geometry.kernel, rule.geometry.dilation)
     expected = search_sorted(host.index, host.index, same)
-    assert planning.search(ours.index, ours.index, same).tolist() == expected.tolist()
+    assert neighbour_search.search(ours.index, ours.index, same).tolist() == expected.tolist()
     child = host.child(rule)
     if len(child):
         box = child.index.box
         keys = planning.covering_keys(box, ours.coords, rule.geometry)
         assert planning.coords(box, keys).tolist() == child.coords.tolist()
-        entries = planning.search(ours.index, ours.child(rule).index, rule.geometry)
+        entries = neighbour_search.search(ours.index, ours.child(rule).index, rule.geometry)
         table = NeighbourTable.between(host.index, child.index, rule.geometry, search_sorted)
         assert entries.tolist() == table.entries.tolist()
         transposed = planning.transposed(entries, len(coords))
@@ -386,7 +387,9 @@ def test_plans_in_any_axes_equal_a_loop(case):
         expected = np.full((len(child), loop.taps), -1)
         for source, tap, target in loop.triples:
             expected[target, tap] = source
-        assert planning.search(ours.index, child.index, geometry).tolist() == expected.tolist()
+        assert (
+            neighbour_search.search(ours.index, child.index, geometry).tolist() == expected.tolist()
+        )
 
 
 def test_output_sites_clipped_and_merged_from_chunks(monkeypatch):

@@ -20,6 +20,7 @@ from sparse3d._triton import (
     epilogue,
     matrix_kernels,
     narrow_kernels,
+    neighbour_search,
     pieces,
     planning,
     products,
@@ -78,8 +79,10 @@ class AbsentCard:
         coords[:, 1] = np.arange(rows)[:: -1 if rows % 2 else 1] * rows
         index, geometry = SiteSet(HOST, coords).index, KernelGeometry.strided((3,) * axes, 2, 1)
         if axes != 3:
-            planning.search(index, index, KernelGeometry.submanifold(geometry.kernel, 1, True))
-        planning.transposed(planning.search(index, index, geometry), rows)
+            neighbour_search.search(
+                index, index, KernelGeometry.submanifold(geometry.kernel, 1, True)
+            )
+        planning.transposed(neighbour_search.search(index, index, geometry), rows)
         planning.coords(index.box, planning.keys(index.box, torch.from_numpy(coords)))
         planning.survey(torch.from_numpy(coords))
         planning.covering_keys(index.box, torch.from_numpy(coords), geometry)
@@ -132,7 +135,16 @@ class AbsentCard:
 
 
 def defined_kernels():
-    modules = planning, schedules, pieces, matrix_kernels, narrow_kernels, epilogue, row_reduce
+    modules = (
+        neighbour_search,
+        planning,
+        schedules,
+        pieces,
+        matrix_kernels,
+        narrow_kernels,
+        epilogue,
+        row_reduce,
+    )
     return {
         each.fn
         for module in modules
