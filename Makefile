@@ -66,5 +66,5 @@ $(OLDEST_TRITON): | $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[torch,mlx,examples,dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[torch,mlx,onnx,simplify,examples,dev]"
 	touch $@
