@@ -112,7 +112,7 @@ def test_installing_too_late_is_an_error(library, real, monkeypatch):
         install(library)
     assert _importer._ADAPTERS.modules == {}
     with pytest.raises(ValueError, match="library must be one of"):
-        install("minkowski")
+        install("warpconvnet")
 
 
 @pytest.mark.parametrize("case", RECORDINGS)

@@ -16,14 +16,14 @@ from sparse3d_shared._core.naming import publish
 from sparse3d_shared._geometry.samples import Samples
 from sparse3d_shared._tensors.sample_math import take_repeatedly
 
-from .. import transformer
-from .._arrays.framework import TORCH
-from .._compile.tracing import untraced
-from .._layer import Layer
-from ._importer import Modules, named, setter, under
-from ._spconv.duplicates import to_dense
-from ._trellis_convolution import WEIGHTS, ByBackend
-from ._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
+from ... import transformer
+from ..._arrays.framework import TORCH
+from ..._compile.tracing import untraced
+from ..._layer import Layer
+from .._importer import Modules, named, setter, under
+from .._spconv.duplicates import to_dense
+from .._trellis_convolution import WEIGHTS, ByBackend
+from .._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
 
 _PACKAGE = "trellis.modules.sparse"
 
