@@ -9,6 +9,7 @@ from typing import Any
 
 from .._core.cache import Cache
 from .._core.checks import Sizes, check_batch_size
+from .._core.listening import report_unbounded
 from .._core.plan_ops import PlanArray, PlanOps, Survey
 from .families import derived_cache
 from .kernel_geometry import KernelGeometry
@@ -95,6 +96,8 @@ class SiteSet:
 
     @property
     def spatial_shape(self) -> Sizes:
+        if self.extent is None:
+            report_unbounded("measures a whole sample, since x declares no spatial_shape")
         return self.extent or tuple(max(high + 1, 0) for high in self.bounds()[1][1:])
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._core.checks import INT32_MIN, checked_sizes, type_name
 from .._core.framework import Array, Framework, cached_array
+from .._core.listening import listener, report_unbounded
 from .._core.tracing import untraced
 from .._tensors.sparse import SparseBase
 from .._tensors.varlen import VarLenBase, feats_of, like
@@ -32,6 +33,8 @@ def full_attention(framework: Framework, args: Sequence[Any], kwargs: Mapping[st
         raise ValueError(
             f"Queries and keys need one batch size, got {len(query_side)} and {len(key_side)}."
         )
+    if isinstance(key_side, SparseBase):
+        report_unbounded("attends to a whole sample")
     if "v" in operands:
         _check_same_rows(key_side, operands["v"])
     out = _attend(framework, query, key, value, _groups(query_side), _groups(key_side))
@@ -53,6 +56,7 @@ def windowed_self_attention(
 def windowed_cross_attention(
     framework: Framework, q: Any, kv: Any, q_size: Any, kv_size: Any, q_shift: Any, kv_shift: Any
 ) -> Any:
+    report_unbounded("pairs windows by their rank in a whole sample")
     queries, keys = _windows("q", q, q_size, q_shift), _windows("kv", kv, kv_size, kv_shift)
     if not np.array_equal(np.asarray(queries.sample_of_group), np.asarray(keys.sample_of_group)):
         raise ValueError(
@@ -99,7 +103,10 @@ def _windows(name: str, x: Any, size: Any, shift: Any) -> Groups:
         raise TypeError(f"Windows need coords, so {name} must be sparse; got {type_name(x)}.")
     sites = x._sites
     shift = checked_sizes("shift_window", 0 if shift is None else shift, sites.axes, INT32_MIN)
-    return window_groups(sites, checked_sizes("window_size", size, sites.axes), shift)
+    size = checked_sizes("window_size", size, sites.axes)
+    if (listening := listener.get()) is not None:
+        listening.note_windows(x, size, shift)
+    return window_groups(sites, size, shift)
 
 
 def _attend(

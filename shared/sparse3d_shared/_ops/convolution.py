@@ -15,6 +15,7 @@ from .._core.checks import (
     dtype_mismatch,
 )
 from .._core.framework import Array, Framework
+from .._core.listening import listener, report_kernel
 from .._geometry.kernel_geometry import KernelGeometry, tap_count
 from .._geometry.neighbours import NeighbourMap, Search
 from .._geometry.site_rules import Covering, Flooring, SiteRule, Spreading
@@ -191,13 +192,17 @@ def plan_convolution(
         if plan is None:
             neighbours = sites.submanifold_map(rule_of(conv, kernel).geometry, search)
             plan = sites.cache[key] = ConvPlan(neighbours.reversed() if is_inverse else neighbours)
+        if listener.get() is not None:
+            report_kernel(x, sites, rule_of(conv, kernel), undoes=is_inverse)
         return plan
     rule = rule_of(conv, kernel)
     if is_inverse:
         link = _checked_link(sites.link, conv, rule.geometry, indice_key)
         neighbours = link.parent.child_map(link.rule, sites, search).reversed()
+        report_kernel(x, link.parent, link.rule, undoes=True)
         return ConvPlan(neighbours, link.parent, scale_before(x, link.rule))
     child = sites.child(rule, indice_key)
+    report_kernel(x, child, rule)
     return ConvPlan(sites.child_map(rule, child, search), child, scale_after(x, rule))
 
 
@@ -253,6 +258,7 @@ def _plan_onto(x: SparseBase, rule: SiteRule, onto: Any, search: Search) -> Conv
             f"onto must have the batch size of x, {len(x)}; got {targets.batch_size}. "
             "Pass shape=(B,) when building a tensor whose last samples are empty."
         )
+    report_kernel(x, targets, rule, is_onto=True)
     return ConvPlan(x._sites.map_onto(targets, rule.geometry, rule.refines, search), targets, scale)
 
 

@@ -13,6 +13,7 @@ from .._backends.row_reduce import ReduceRows
 from .._core.checks import check_choice, checked_sizes
 from .._core.framework import Array
 from .._core.plan_ops import PlanArray
+from .._core.listening import report_unbounded
 from .._core.tracing import untraced
 from .._geometry.row_maps import RowMap
 from .._tensors.sparse import SparseBase
@@ -37,6 +38,7 @@ def devoxelize(
     normalize: bool,
     bounds: Any,
 ) -> Array:
+    report_unbounded("reads points anywhere in a sample")
     sites, is_linear = x._sites, _is_linear(x, mode)
     ops, clouds = sites.ops, Clouds.checked(x._framework, points, batch)
     clouds.check_fit("x", sites.axes, len(x))
@@ -60,6 +62,7 @@ def grid_sample(
     mode: str,
     normalize: bool,
 ) -> Array:
+    report_unbounded("reads points anywhere in a sample")
     framework, sites, is_linear = x._framework, x._sites, _is_linear(x, mode)
     framework.check_array("grid", grid)
     framework.check_same_device("grid", grid, "feats", x.feats)

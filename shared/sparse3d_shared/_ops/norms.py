@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from .._core.checks import checked_int
 from .._core.framework import Array, Framework
+from .._core.listening import report_unbounded
 from .._core.tracing import untraced
 from .._tensors.sample_math import reduce_feats, spread_over_rows
 from .._tensors.varlen import VarLenBase
@@ -20,6 +21,7 @@ def group_normalise(
     x: VarLenBase, groups: int, channels: int, weight: Array | None, bias: Array | None, eps: float
 ) -> Array:
     """The features normalised per sample and group, in float32 at least."""
+    report_unbounded("normalises over a whole sample")
     x._check_channels(1, channels)
     x._framework.check_floating("This layer", x.feats)
     if weight is not None:

@@ -8,6 +8,7 @@ from .._backends.choice import Backend
 from .._backends.row_reduce import ReduceRows, per_row, summable
 from .._core.checks import Sizes
 from .._core.framework import Array
+from .._core.listening import report_unbounded
 from .._core.plan_ops import PlanOps
 from .._core.tracing import untraced
 from .._geometry.row_maps import RowMap
@@ -40,6 +41,7 @@ def pool_windows(
 @untraced
 def pool_samples(x: VarLenBase, reduce_rows: ReduceRows, op: str) -> Array:
     """The (B, *C) "max", "mean" or "sum" of each sample's rows; 0 for an empty sample."""
+    report_unbounded("pools a whole sample")
     framework, feats, samples = x._framework, x.feats, x._samples
     ops = framework.plan_ops(feats)
     if op == "mean":

@@ -9,6 +9,7 @@ from .._backends.row_reduce import ReduceRows
 from .._core.cache import Cache
 from .._core.checks import INT32_MAX, MAX_TAPS, Sizes, check_row_count, checked_sizes
 from .._core.framework import cached_array
+from .._core.listening import report_kernel
 from .._core.plan_ops import PlanArray, PlanOps
 from .._core.tracing import untraced
 from .._geometry.kernel_geometry import KernelGeometry
@@ -137,6 +138,7 @@ def _coarsened(x: Self, rule: Flooring) -> tuple[Self, _Blocks]:
     """A tensor on the coarse sites that still lacks its features, and the blocks."""
     sites = x._sites
     child = sites.child(rule)
+    report_kernel(x, child, rule)
     blocks, scale = _Blocks.between(sites, child, rule.geometry), scale_after(x, rule)
     framework, earlier = x._framework, child.user_entries.get(scale, {}).get("subdivision")
     if isinstance(earlier, framework.array_type) and (
@@ -157,6 +159,7 @@ def _refined(x: Self, rule: Flooring, subdivision: Any) -> tuple[Self, _Blocks]:
     link = sites.link
     can_undo = link and isinstance(link.rule, Flooring) and link.rule.geometry == geometry
     if link and can_undo and (link.rule == rule or subdivision is None):
+        report_kernel(x, link.parent, rule, undoes=True)
         return x._on(None, link.parent, scale), _Blocks.between(link.parent, sites, geometry)
     if subdivision is None:
         raise ValueError(
@@ -175,4 +178,6 @@ def _refined(x: Self, rule: Flooring, subdivision: Any) -> tuple[Self, _Blocks]:
     extent = None
     if sites.extent is not None:
         extent = tuple(n * s for n, s in zip(sites.extent, geometry.stride, strict=True))
-    return x._on(None, SiteSet(sites.ops, plan[1], sites.batch_size, extent), scale), plan[0]
+    fine = SiteSet(sites.ops, plan[1], sites.batch_size, extent)
+    report_kernel(x, fine, rule, undoes=True)
+    return x._on(None, fine, scale), plan[0]

@@ -8,6 +8,7 @@ from typing import Any
 from .._backends.row_reduce import ReduceRows
 from .._core.checks import check_same_axes
 from .._core.framework import Array, Framework
+from .._core.listening import report_unbounded
 from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
 from .._geometry.families import derived_cache
@@ -47,6 +48,7 @@ def sort(x: Self, reduce_rows: ReduceRows) -> Self:
 
 @untraced
 def lookup(x: SparseBase, coords: Array) -> Array:
+    report_unbounded("looks up sites anywhere in a sample")
     framework = x._framework
     check_coords(framework, coords, axes=x._coordinates.axes)
     framework.check_same_device("coords", coords, "x", x.feats)

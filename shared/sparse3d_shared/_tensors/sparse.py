@@ -16,6 +16,7 @@ from .._core.checks import (
     per_axis,
 )
 from .._core.framework import A, Array
+from .._core.listening import report_unbounded
 from .._core.tracing import untraced
 from .._geometry.samples import Samples, sample_of_rows
 from .._geometry.sites import SiteSet, largest_extent
@@ -124,6 +125,7 @@ class SparseBase(VarLenBase[A]):
             shape: The grid, as one size or one for each axis, or the whole shape of the result.
                 It must hold every site. Default: `spatial_shape`.
         """
+        report_unbounded("makes a whole sample dense")
         return to_grid(self._framework, self._feats, self._sites, shape)
 
     @property

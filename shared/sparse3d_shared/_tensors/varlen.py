@@ -9,6 +9,7 @@ import numpy as np
 
 from .._core.checks import check_row_count, type_name
 from .._core.framework import A, Array, Framework, cached_array
+from .._core.listening import report_unbounded
 from .._core.plan_ops import inverse_permutation
 from .._core.tracing import untraced
 from .._geometry.samples import Samples, chosen_samples, layout_from_lengths, sample_of_rows
@@ -169,6 +170,7 @@ class VarLenBase(Generic[A]):
         With `dim` None or including 0, reduces `feats` as it is. Otherwise reduces those axes and
         each sample's rows, leaving B leading. The mean and std of no rows are 0.
         """
+        report_unbounded(f"takes the {op} of a whole sample")
         return reduce_feats(self._framework, self._feats, lambda: self._samples, op, dim, keepdim)
 
     def sum(self, dim: Dims = None, keepdim: bool = False) -> A:
