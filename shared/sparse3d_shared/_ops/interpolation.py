@@ -12,8 +12,8 @@ import numpy as np
 from .._backends.row_reduce import ReduceRows
 from .._core.checks import check_choice, checked_sizes
 from .._core.framework import Array
-from .._core.plan_ops import PlanArray
 from .._core.listening import report_unbounded
+from .._core.plan_ops import PlanArray
 from .._core.tracing import untraced
 from .._geometry.row_maps import RowMap
 from .._tensors.sparse import SparseBase
