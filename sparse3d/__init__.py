@@ -91,6 +91,7 @@ from ._tensors import (
     varlen_cat,
     varlen_unbind,
 )
+from ._tiling import apply_in_tiles
 
 __all__ = [
     "BackendWarning",
@@ -144,6 +145,7 @@ __all__ = [
     "SparseUpsample",
     "VarLenTensor",
     "__version__",
+    "apply_in_tiles",
     "backend_name",
     "conv_fans",
     "devoxelize",

@@ -59,6 +59,13 @@ def call_uncompiled(function: Callable[..., Any], /, *args: Any) -> Any:
     return function(*args)
 
 
+def without_compilation() -> contextlib.AbstractContextManager[Any]:
+    """Inside it, compiled functions run as plain Python. PyTorch 2.5 has no such switch."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()  # Nothing is compiled, and the import would take seconds.
+
+
 def is_plain_call() -> bool:
     """Whether no compiler or tracer is at work, so that `call_untraced` would only call."""
     return not (torch.compiler.is_dynamo_compiling() or _frame_hook() is not None or is_recording())

@@ -96,6 +96,7 @@ from ._tensors import (
     mlx_varlen_cat,
     mlx_varlen_unbind,
 )
+from ._tiling import mlx_apply_in_tiles
 
 __all__ = [
     "BackendWarning",
@@ -149,6 +150,7 @@ __all__ = [
     "MlxSparseUpsample",
     "MlxVarLenTensor",
     "__version__",
+    "mlx_apply_in_tiles",
     "mlx_backend_name",
     "mlx_conv_fans",
     "mlx_devoxelize",

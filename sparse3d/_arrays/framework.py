@@ -85,7 +85,7 @@ class _Torch(Framework):
                 total = terms.sum().to(array.dtype)
                 return total.reshape([1] * array.ndim if keepdims else kept)
         if op != "prod":
-            return getattr(torch, "amax" if op == "max" else op)(array, axes, keepdims)
+            return getattr(torch, op if op == "sum" else f"a{op}")(array, axes, keepdims)
         for axis in sorted(axes, reverse=True):
             array = array.prod(axis, keepdims)
         return array

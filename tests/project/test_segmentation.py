@@ -3,9 +3,6 @@
 import importlib
 import json
 import re
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 from support.frontends import front_end
-from support.processes import ROOT, child_environment
+from support.processes import ROOT
+from support.ranks.launching import free_port, run_together, torchrun
 
 laspy = pytest.importorskip("laspy")
 pytest.importorskip("matplotlib")
@@ -112,39 +110,6 @@ def test_the_predictor_never_overwrites_its_input(tiles, tmp_path):
 def test_iou_ignores_unlabelled_points():
     ious = data.class_ious(np.array([0, 0, 1, 1, 2]), np.array([0, 1, 1, 1, -1]))
     assert ious == {"ground": 1 / 2, "vegetation": 2 / 3}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def run_together(*commands):
-    """Run (arguments, environment) pairs at once, and return all that they print."""
-    processes = [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            env=child_environment(OMP_NUM_THREADS=1, CUDA_VISIBLE_DEVICES="", **variables),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for arguments, variables in commands
-    ]
-    try:
-        output = "".join(process.communicate(timeout=240)[0] for process in processes)
-    finally:
-        for process in processes:
-            process.terminate()
-    assert [process.returncode for process in processes] == [0] * len(processes), output
-    return output
-
-
-def torchrun(*arguments):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return run_together(([*launcher, "--master-port", free_port(), *arguments], loopback))
 
 
 @pytest.mark.slow

@@ -116,7 +116,7 @@ class Framework:
         return [array[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
     def reduce(self, op: str, array: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
-        """The "sum", "prod" or "max" over one axis or more."""
+        """The "sum", "prod", "max" or "min" over one axis or more."""
         if op == "sum":
             # NumPy, and MLX on a CPU, add rows one by one: a million of them lose three digits.
             for axis in axes:

@@ -1,0 +1,83 @@
+"""What tiling needs from a front end, and the names of the layers that are running."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, ClassVar, Protocol
+
+from .._core.framework import Array
+
+
+class Ranks(Protocol):
+    """The processes that share the pieces."""
+
+    rank: int
+    count: int
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+
+
+class Runner:
+    """Calls a model, which may be any function of one tensor."""
+
+    module_type: ClassVar[type]
+    entry: ClassVar[str]  # The method that runs a module.
+
+    def __init__(self, model: Callable[[Any], Any]) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a module or a function of one tensor, got {model!r}.")
+        self.model = model
+
+    def __call__(self, x: Any) -> Any:
+        """The model's result, computed eagerly and with no gradient."""
+        return self.model(x)
+
+    def settled(self, array: Array) -> Array:
+        """`array`, no longer holding what it was computed from."""
+        return array
+
+    def rounds_coarsely(self) -> bool:
+        """Whether a setting lets products of float32 arrays use fewer digits."""
+        return False
+
+    def module_of(self, frame: FrameType) -> Any:
+        """The module whose call this frame is, if any."""
+        code = frame.f_code
+        if code.co_name not in (self.entry, "forward") or not code.co_argcount:
+            return None
+        first = frame.f_locals.get(code.co_varnames[0])
+        return first if isinstance(first, self.module_type) else None
+
+    def running_modules(self) -> list[Any]:
+        """The model's modules that are being called now, outermost first."""
+        return [module for module in map(self.module_of, _frames()) if module is not None][::-1]
+
+    def describe(self, modules: list[Any]) -> str:
+        """The last of these nested modules, as the subject of a sentence."""
+        if not modules:
+            return "The model"
+        kind = type(modules[-1]).__name__
+        paths = (path for path, module in modules[0].named_modules() if module is modules[-1])
+        path = next(paths, "")
+        return f"Layer {path!r} ({kind})" if path else f"The model ({kind})"
+
+    def check_eval(self, module: Any) -> None:
+        for each in module.modules() if isinstance(module, self.module_type) else ():  # type: ignore[attr-defined]
+            if each.training:
+                raise ValueError(
+                    f"{self.describe([module, each])} is in training mode, and tiles are for "
+                    "inference. Call model.eval() first."
+                )
+
+
+def call_model(runner: Runner, x: Any) -> Any:
+    """The frames beyond this one are the caller's, which may be a module too."""
+    return runner(x)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not call_model.__code__:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,142 @@
+"""Small calls of a model, which show its steps and test the array code between them.
+
+Layers report what they read, but `x.feats.mean(0)` cannot. So a corner of the scene is run twice,
+with different voxels beyond the reach that was reported, and must give the same result.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from .._core.framework import Array
+from .._core.plan_ops import HOST
+from .._tensors.sparse import SparseBase
+from .keys import site_keys
+from .outputs import Rows, agree
+from .reach import Grid, Reach, Region, inside, on_grid
+from .recording import Recording, refusal
+from .scene import Scene
+
+# Prime, so that no width or batch size is likely to pass for a number of rows.
+_TRIAL_ROWS = 1009
+BEYOND_REACH = "reads voxels beyond the reach of its sparse layers"
+
+
+class Trial:
+    """Making one runs the model on the voxels nearest a corner of the fullest sample."""
+
+    def __init__(self, scene: Scene, max_voxels: int) -> None:
+        self._scene, self._most, coords = scene, max_voxels, scene.coords
+        self._is_own = coords[:, 0] == np.bincount(coords[:, 0]).argmax()
+        own = np.flatnonzero(self._is_own)
+        sums = sum(column.astype(np.int64) for column in coords.T[1:])
+        corner = coords[own[np.take(sums, own).argmin()]].astype(np.int64)
+        distances = np.zeros(len(coords), np.int64)
+        for column in range(1, len(corner)):
+            distances = np.maximum(distances, abs(coords[:, column] - corner[column : column + 1]))
+        count = min(_TRIAL_ROWS, max_voxels, len(own))
+        nearest = own[np.argpartition(distances[own], count - 1)[:count]]
+        self._nearest = nearest[np.argsort(distances[nearest], kind="stable")]
+        self.rows = self._unsorted(self._nearest)
+        self.call = scene.call(self.rows, is_first=True)
+
+    def check_locality(self, reach: Reach) -> None:
+        scene, coords = self._scene, self._scene.coords
+        for count in (len(self._nearest) // 4 + 1, 1):
+            core = tuple(zip(*HOST.column_bounds(coords[self._nearest[:count]]), strict=True))
+            is_needed = inside(coords, reach.needed(core))
+            if (self._is_own & ~is_needed).any():
+                break
+        near = self.rows[is_needed[self.rows]]
+        room = min(self._most - len(near), _TRIAL_ROWS // 2)
+        far = [
+            _spaced(np.flatnonzero(side & ~is_needed), most)
+            for side, most in ((self._is_own, room - room // 4), (~self._is_own, room // 4))
+        ]
+        rows = self._unsorted(np.concatenate([near, *far]))
+
+        alter = functools.partial(self._extreme_where, ~is_needed[rows])
+        second = scene.call(rows, alter)
+        second.recording.check_same_path(self.call.recording)
+        outputs = zip(self.call.outputs, second.outputs, second.grids, strict=False)
+        if second.grids != self.call.grids or not all(self._agree(*each, core) for each in outputs):
+            layers = zip(
+                self._layer_outputs(self.rows, None), self._layer_outputs(rows, alter), strict=False
+            )
+            culprits = (
+                name
+                for (name, ours, grid), (other_name, theirs, other_grid) in layers
+                if (name, grid) == (other_name, other_grid)
+                and not self._agree(ours, theirs, grid, core)
+            )
+            action = f"{BEYOND_REACH}, as a mean over all rows does"
+            raise refusal(next(culprits, "The model"), action)
+
+    def _extreme_where(self, is_far: np.ndarray, feats: Array) -> Array:
+        """The scene's greatest or least features sway any statistic, and are valid inputs."""
+        framework, every = self._scene.framework, self._scene.x.feats
+        if not framework.is_floating(feats):
+            return feats
+        is_least = is_far & (np.arange(len(is_far)) % 4 == 0)
+        for mask, op in ((is_far, "max"), (is_least, "min")):
+            mask = framework.from_plan(mask.reshape(-1, *(1,) * (feats.ndim - 1)), feats)
+            feats = framework.xp.where(mask, framework.reduce(op, every, (0,)), feats)
+        return feats
+
+    def _unsorted(self, rows: np.ndarray) -> np.ndarray:
+        """Descending within each sample, which tells a model that sorts from one that does not."""
+        coords = self._scene.coords[rows]
+        return rows[np.lexsort([-site_keys(coords)[0], coords[:, 0]])]
+
+    def _agree(self, first: Rows, second: Rows, grid: Grid, core: Region) -> bool:
+        framework, cells = self._scene.framework, on_grid(core, grid, with_seam=True)
+        ours, theirs = (
+            each.taken(framework, np.flatnonzero(inside(each.coords, cells)))
+            for each in (first, second)
+        )
+        is_coarse = self._scene.is_coarse(self.call)
+        return agree(framework, ours, theirs, is_coarse) and agree(
+            framework, theirs, ours, is_coarse
+        )
+
+    def _layer_outputs(
+        self, rows: np.ndarray, alter: Callable[[Array], Array] | None
+    ) -> list[tuple[str, Rows, Grid]]:
+        """Each module's name and result, in the order in which they return."""
+        scene, found = self._scene, []
+        runner, framework, part = scene.runner, scene.framework, scene.part(rows, alter)
+        recording = Recording(runner, part, is_exact=False, is_first=False)
+
+        # MLX's modules have no hooks, and a function does not show its modules.
+        def on_event(frame: FrameType, event: str, value: Any) -> None:
+            if event != "return" or runner.module_of(frame) is None:
+                return
+            if isinstance(value, SparseBase):
+                sites: Any = HOST.adopt(value._sites.coords), recording.grid_of(value)
+                value = value.feats
+            elif isinstance(value, framework.array_type) and value.ndim:
+                sites = recording.latest_sites(value.shape[0])
+            else:
+                return
+            if sites is not None:  # Taking the rows copies them, before any edit in place.
+                copy = Rows(value, sites[0]).taken(framework, np.arange(len(sites[0])))
+                found.append((runner.describe(runner.running_modules()), copy, sites[1]))
+
+        earlier = sys.getprofile()
+        if earlier is not None and not callable(earlier):  # cProfile's could not be put back.
+            return []
+        sys.setprofile(on_event)
+        try:
+            recording.run(part)
+        finally:
+            sys.setprofile(earlier)
+        return found
+
+
+def _spaced(rows: np.ndarray, most: int) -> np.ndarray:
+    """At most so many, from the first to the last."""
+    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(np.int64)]
