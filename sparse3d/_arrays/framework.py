@@ -106,7 +106,7 @@ class _Torch(Framework):
         if first.is_mps:  # PyTorch 2.8 to 2.11 silently misread transposed heads there.
             batches = [(*(each.contiguous() for each in qkv), mask) for *qkv, mask in batches]
         if not first.is_cpu:
-            with _without_cudnn() if first.is_cuda else contextlib.nullcontext():
+            with without_cudnn() if first.is_cuda else contextlib.nullcontext():
                 return [torch.nn.functional.scaled_dot_product_attention(*each) for each in batches]
         if any(each.requires_grad for each in batches[0][:3]):
             return [self._attend_in_float32(*batch) for batch in batches]
@@ -188,7 +188,7 @@ def coordinates_of(coords: torch.Tensor) -> Coordinates | None:
 
 
 @contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
+def without_cudnn() -> Iterator[None]:
     """cuDNN's attention builds a plan for each shape, and every cloud brings new shapes."""
     switches = torch.backends.cuda
     # With the memory-efficient kernel off, the user may be relying on cuDNN for masks.
