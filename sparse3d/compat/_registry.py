@@ -21,4 +21,9 @@ ADAPTERS = {
     "trellis2": Adapter(("trellis2", "flex_gemm")),
     "trellis": Adapter(("trellis",)),
     "spconv": Adapter(("spconv", "cumm")),
+    "torch_scatter": Adapter(("torch_scatter",), real_serves=("cpu", "cuda")),
+    "torch_cluster": Adapter(("torch_cluster",), real_serves=("cpu", "cuda")),
+    "flash_attn": Adapter(("flash_attn",), real_serves=("cuda",)),
+    "pointops": Adapter(("pointops",), real_serves=("cuda",)),
+    "pcdet": Adapter(("pcdet",), real_serves=("cuda",)),
 }

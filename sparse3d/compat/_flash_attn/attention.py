@@ -20,7 +20,9 @@ _MAX_SEQUENCES = 1 << 15
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     _check_operands(q, k, v, ("B", "L"))
     lengths = [[each.shape[1]] * len(each) for each in (q, k)]
-    out = _attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths[0], lengths[1], scoring)
+    out = _attend(
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths[0], lengths[1], scoring
+    )
     return out.reshape(q.shape)
 
 
@@ -43,11 +45,11 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, leading: tuple[str, ...]) -
     if not fits or q.shape[-1] != k.shape[-1] or not k.shape[-2] or q.shape[-2] % k.shape[-2]:
         raise ValueError(
             f"q, k and v must have shape ({', '.join(leading)}, H, D) with one D. k and v must be "
-            f"alike, and their H must divide q's; got {', '.join(str(tuple(x.shape)) for x in (q, k, v))}."
+            f"alike, and their H must divide q's; got {[tuple(each.shape) for each in (q, k, v)]}."
         )
     if not q.dtype == k.dtype == v.dtype or not q.is_floating_point():
         raise TypeError(
-            f"q, k and v must have one floating-point dtype, got {q.dtype}, {k.dtype} and {v.dtype}."
+            f"q, k and v need one floating-point dtype, got {q.dtype}, {k.dtype} and {v.dtype}."
         )
 
 
@@ -55,7 +57,7 @@ def _sequences(bounds: Tensor, rows: int) -> tuple[slice, list[int]]:
     """The rows that are in a sequence, and each sequence's length."""
     if not isinstance(bounds, Tensor) or bounds.dtype not in (torch.int32, torch.int64):
         raise TypeError(
-            f"cu_seqlens must be an int32 tensor, got {getattr(bounds, 'dtype', type_name(bounds))}."
+            f"cu_seqlens must be int32, got {getattr(bounds, 'dtype', type_name(bounds))}."
         )
     edges = bounds.tolist() if bounds.ndim == 1 else []
     if not edges or any(start > stop for start, stop in pairwise([0, *edges, rows])):
@@ -72,7 +74,7 @@ def _attend(
     """Takes (T, H, D), with the lengths of the sequences on each side."""
     if len(queries) != len(keys):
         raise ValueError(
-            f"Queries and keys need the same number of sequences, got {len(queries)} and {len(keys)}."
+            f"Queries and keys need as many sequences, got {len(queries)} and {len(keys)}."
         )
     dtype, (_, heads, depth) = q.dtype, q.shape
     # Most CPUs are slow in half precision, and a bias in it would be coarse on any device.

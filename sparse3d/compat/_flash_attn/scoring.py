@@ -73,7 +73,9 @@ class Scoring:
             first = 0 if self.before is None else max(start + shift - self.before, 0)
             last = keys if self.after is None else min(stop + shift + self.after, keys)
             places = torch.arange(start + shift, stop + shift, device=q.device)
-            bias = self._bias(torch.arange(first, last, device=q.device) - places[:, None], slopes, q)
+            bias = self._bias(
+                torch.arange(first, last, device=q.device) - places[:, None], slopes, q
+            )
             operands = q[:, :, start:stop], k[:, :, first:last], v[:, :, first:last], bias
             blocks.append(self._fused(*operands) if is_fused else self._stepwise(*operands))
         return functional.pad(torch.cat(blocks, 2), (0, 0, blind, 0))
@@ -82,7 +84,7 @@ class Scoring:
         """What to add to the score of a key that is this far `ahead` of its query."""
         bias = q.new_zeros(ahead.shape)
         if slopes is not None:
-            bias = (-slopes[:, :, None, None] * ahead.abs()).to(q.dtype)
+            bias = -slopes.to(q)[:, :, None, None] * ahead.abs()
         if self.before is not None:
             bias = bias.masked_fill(ahead < -self.before, -math.inf)
         if self.after is not None:

@@ -94,7 +94,9 @@ def _from_above(boxes: Tensor) -> np.ndarray:
 
 def _paired(boxes_a: Tensor, boxes_b: Tensor) -> tuple[np.ndarray, np.ndarray]:
     if len(boxes_a) != len(boxes_b):
-        raise ValueError(f"Pairs need as many boxes on each side, got {len(boxes_a)} and {len(boxes_b)}.")
+        raise ValueError(
+            f"Pairs need as many boxes on each side, got {len(boxes_a)} and {len(boxes_b)}."
+        )
     return _from_above(boxes_a), _from_above(boxes_b)
 
 
@@ -117,7 +119,9 @@ def _held_points(boxes: Tensor, points: Tensor, margin: float) -> Iterator[np.nd
 
 def _write(out: Tensor, result: np.ndarray) -> int:
     if tuple(out.shape) not in (result.shape, (*result.shape, 1)):
-        raise ValueError(f"The result has shape {result.shape}, but its tensor has {tuple(out.shape)}.")
+        raise ValueError(
+            f"The result has shape {result.shape}, but its tensor has {tuple(out.shape)}."
+        )
     # Cast on the host, since MPS has no float64.
     out.detach().copy_(from_numpy(result, torch.device("cpu")).to(out.dtype).reshape(out.shape))
     return 1

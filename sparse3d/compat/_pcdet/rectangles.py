@@ -8,7 +8,9 @@ _SUPPRESSION_BLOCK = 64
 # Of a rectangle's area. Less is rounding, and callers compare the result with zero.
 _NOISE = 1e-14
 _LEAST_UNION = 1e-8
-_CORNERS = np.array([[1, -1, -1, 1, 1], [1, 1, -1, -1, 1]])[:, :, None] / 2  # Anticlockwise, closed.
+_CORNERS = (
+    np.array([[1, -1, -1, 1, 1], [1, 1, -1, -1, 1]])[:, :, None] / 2
+)  # Anticlockwise, closed.
 
 
 def paired_overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -43,9 +45,14 @@ def survivors(rectangles: np.ndarray, threshold: float) -> np.ndarray:
 
     def clashes(earlier: np.ndarray, later: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows, columns = _near_pairs(bounds[:, earlier], bounds[:, later])
-        ordered = earlier[rows] < later[columns]
-        rows, columns = rows[ordered], columns[ordered]
         first, second = earlier[rows], later[columns]
+        # The overlap fits in each rectangle and in both bounds, which rules out most pairs.
+        a, b = bounds.take(first, 1), bounds.take(second, 1)
+        boxed = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).prod(0)
+        sizes = areas[first], areas[second]
+        ceiling = over_union(np.minimum(boxed, np.minimum(*sizes)), *sizes)
+        possible = np.flatnonzero((first < second) & (ceiling >= threshold))
+        rows, columns, first, second = (each[possible] for each in (rows, columns, first, second))
         shared = _listed_overlaps(rectangles, rectangles, first, second)
         ious = over_union(shared, areas[first], areas[second])
         exceeds = ious.astype(np.float32) > np.float32(threshold)
@@ -110,7 +117,11 @@ def _overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     xs, ys, half_length, half_width = xs + centre_x, ys + centre_y, a[2] / 2, a[3] / 2
 
     # The stretch of each edge that lies within a's width.
-    heights, rise, run = np.clip(ys, -half_width, half_width), np.diff(ys, axis=0), np.diff(xs, axis=0)
+    heights, rise, run = (
+        np.clip(ys, -half_width, half_width),
+        np.diff(ys, axis=0),
+        np.diff(xs, axis=0),
+    )
     climb = np.diff(heights, axis=0)
     rise[climb == 0] = 1
     ends = [xs[:-1] + run * ((y - ys[:-1]) / rise) for y in (heights[:-1], heights[1:])]

@@ -1,28 +1,47 @@
-"""Softmax, its relatives and the standard deviation in each group, with torch_scatter's epsilons."""
+"""Each group's softmax, its relatives and standard deviation, with torch_scatter's epsilons."""
 
 import torch
 from torch import Tensor
 
-from .groups import broadcast, checked_index, delivered, group_counts, group_sums, result_shape, widened
+from .groups import (
+    broadcast,
+    checked_index,
+    delivered,
+    group_counts,
+    group_sums,
+    result_shape,
+    widened,
+)
 from .scatter import scatter
 
 __all__ = ["scatter_log_softmax", "scatter_logsumexp", "scatter_softmax", "scatter_std"]
 
 
-def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
+def scatter_softmax(
+    src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
+) -> Tensor:
     scores, peaks = _below_peaks(src, index, dim, dim_size)
     weights = scores.exp()
     sums = group_sums(weights, index, dim, None, peaks.shape[dim])
     return (weights / _of_group(sums, src, index, dim)).to(src.dtype)
 
 
-def scatter_log_softmax(src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None) -> Tensor:
+def scatter_log_softmax(
+    src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
+) -> Tensor:
     scores, peaks = _below_peaks(src, index, dim, dim_size)
     sums = group_sums(scores.exp(), index, dim, None, peaks.shape[dim])
     return (scores - _of_group((sums + eps).log(), src, index, dim)).to(src.dtype)
 
 
-def scatter_logsumexp(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None, eps: float = 1e-12) -> Tensor:
+def scatter_logsumexp(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    eps: float = 1e-12,
+) -> Tensor:
     """What `out` holds is one more term. Without it, a group with no finite term gives 0."""
     _check_floating(src)
     terms, shape = widened(src), result_shape(src, index, dim, out, dim_size)
@@ -36,12 +55,21 @@ def scatter_logsumexp(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | N
     return delivered(torch.where(result.isfinite(), result, start), src, out)
 
 
-def scatter_std(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None, unbiased: bool = True) -> Tensor:
+def scatter_std(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    unbiased: bool = True,
+) -> Tensor:
     """`out` does not receive the result: the squared deviations are added to it."""
     size, values = result_shape(src, index, dim, out, dim_size)[dim], widened(src)
     counts = group_counts(src, index, dim, size).clamp(min=1)
     means = group_sums(values, index, dim, None, size) / counts
-    squares = group_sums((values - _of_group(means, src, index, dim)).square(), index, dim, None, size)
+    squares = group_sums(
+        (values - _of_group(means, src, index, dim)).square(), index, dim, None, size
+    )
     if out is not None:
         squares = squares + out
         out.copy_(squares)
@@ -55,7 +83,9 @@ def _check_floating(src: Tensor) -> None:
         raise ValueError(f"src must be floating point, got {src.dtype}.")
 
 
-def _below_peaks(src: Tensor, index: Tensor, dim: int, dim_size: int | None) -> tuple[Tensor, Tensor]:
+def _below_peaks(
+    src: Tensor, index: Tensor, dim: int, dim_size: int | None
+) -> tuple[Tensor, Tensor]:
     """Each element less the greatest of its group, and those greatest."""
     _check_floating(src)
     scores = widened(src)

@@ -123,4 +123,6 @@ def group_extremes(
         best = src.gather(dim, positions.clamp(max=length - 1))
     elif src.requires_grad:
         best = best + src.sum(dim, keepdim=True)  # Keeps an empty `src` in the graph.
-    return delivered(torch.where(beaten, best, otherwise) if counts_bar else best, src, out), positions
+    return delivered(
+        torch.where(beaten, best, otherwise) if counts_bar else best, src, out
+    ), positions

@@ -2,19 +2,48 @@
 
 from torch import Tensor
 
-from .groups import broadcast, checked_index, delivered, group_extremes, group_means, group_sums, result_shape, widened
+from .groups import (
+    broadcast,
+    checked_index,
+    delivered,
+    group_extremes,
+    group_means,
+    group_sums,
+    result_shape,
+    widened,
+)
 
-__all__ = ["scatter", "scatter_add", "scatter_max", "scatter_mean", "scatter_min", "scatter_mul", "scatter_sum"]
+__all__ = [
+    "scatter",
+    "scatter_add",
+    "scatter_max",
+    "scatter_mean",
+    "scatter_min",
+    "scatter_mul",
+    "scatter_sum",
+]
 
 
-def scatter_sum(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def scatter_sum(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
     return delivered(group_sums(src, index, dim, out, dim_size), src, out)
 
 
 scatter_add = scatter_sum
 
 
-def scatter_mul(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def scatter_mul(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
     index, factors = checked_index("index", index), widened(src)
     shape = result_shape(src, index, dim, out, dim_size)
     # A copy, since the gradient needs what `out` held.
@@ -23,19 +52,44 @@ def scatter_mul(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = 
     return delivered(products, src, out)
 
 
-def scatter_mean(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def scatter_mean(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
     return group_means(src, index, dim, out, dim_size, "floor")
 
 
-def scatter_min(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> tuple[Tensor, Tensor]:
+def scatter_min(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
     return group_extremes(src, index, dim, out, dim_size, "amin", True)
 
 
-def scatter_max(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None) -> tuple[Tensor, Tensor]:
+def scatter_max(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
     return group_extremes(src, index, dim, out, dim_size, "amax", True)
 
 
-def scatter(src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum") -> Tensor:
+def scatter(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
     if reduce in ("sum", "add"):
         return scatter_sum(src, index, dim, out, dim_size)
     if reduce == "mul":

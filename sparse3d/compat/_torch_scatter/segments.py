@@ -3,13 +3,42 @@
 import torch
 from torch import Tensor
 
-from .groups import broadcast, checked_index, delivered, group_extremes, group_means, result_shape, unbeaten
+from .groups import (
+    broadcast,
+    checked_index,
+    delivered,
+    group_extremes,
+    group_means,
+    result_shape,
+    unbeaten,
+)
 from .scatter import scatter
 
-__all__ = ['gather_coo', 'gather_csr', 'segment_add_coo', 'segment_add_csr', 'segment_coo', 'segment_csr', 'segment_max_coo', 'segment_max_csr', 'segment_mean_coo', 'segment_mean_csr', 'segment_min_coo', 'segment_min_csr', 'segment_sum_coo', 'segment_sum_csr']
+__all__ = [
+    "gather_coo",
+    "gather_csr",
+    "segment_add_coo",
+    "segment_add_csr",
+    "segment_coo",
+    "segment_csr",
+    "segment_max_coo",
+    "segment_max_csr",
+    "segment_mean_coo",
+    "segment_mean_csr",
+    "segment_min_coo",
+    "segment_min_csr",
+    "segment_sum_coo",
+    "segment_sum_csr",
+]
 
 
-def segment_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum") -> Tensor:
+def segment_coo(
+    src: Tensor,
+    index: Tensor,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
     if reduce == "mean":
         return group_means(src, index, index.dim() - 1, out, dim_size, "trunc")
     if reduce not in ("sum", "add", "min", "max"):
@@ -17,22 +46,30 @@ def segment_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size:
     return scatter(src, index, index.dim() - 1, out, dim_size, reduce)
 
 
-def segment_sum_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def segment_sum_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
     return segment_coo(src, index, out, dim_size, "sum")
 
 
 segment_add_coo = segment_sum_coo
 
 
-def segment_mean_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+def segment_mean_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
     return segment_coo(src, index, out, dim_size, "mean")
 
 
-def segment_min_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> tuple[Tensor, Tensor]:
+def segment_min_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
     return group_extremes(src, index, index.dim() - 1, out, dim_size, "amin", True)
 
 
-def segment_max_coo(src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None) -> tuple[Tensor, Tensor]:
+def segment_max_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
     return group_extremes(src, index, index.dim() - 1, out, dim_size, "amax", True)
 
 
@@ -41,10 +78,14 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     shape[dim] = index.shape[dim]
     if dim == 0:
         return _overwritten(out, src.index_select(0, index))
-    return _overwritten(out, src.gather(dim, broadcast(index, src.new_empty([]).expand(shape), dim)))
+    return _overwritten(
+        out, src.gather(dim, broadcast(index, src.new_empty([]).expand(shape), dim))
+    )
 
 
-def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
+def segment_csr(
+    src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum"
+) -> Tensor:
     if reduce in ("min", "max"):
         return _extremes_csr(src, indptr, out, "a" + reduce, False)[0]
     slots = _slots(src, indptr, _axis_length(src, indptr))
@@ -63,11 +104,15 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
     return segment_csr(src, indptr, out, "mean")
 
 
-def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def segment_min_csr(
+    src: Tensor, indptr: Tensor, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     return _extremes_csr(src, indptr, out, "amin", True)
 
 
-def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def segment_max_csr(
+    src: Tensor, indptr: Tensor, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     return _extremes_csr(src, indptr, out, "amax", True)
 
 
@@ -86,7 +131,9 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     return delivered(rows, src, out)
 
 
-def _extremes_csr(src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str, locate: bool) -> tuple[Tensor, Tensor]:
+def _extremes_csr(
+    src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str, locate: bool
+) -> tuple[Tensor, Tensor]:
     dim, size = indptr.dim() - 1, indptr.shape[-1] + 1
     slots = _slots(src, indptr, _axis_length(src, indptr))
     start: Tensor | None = None
@@ -105,7 +152,7 @@ def _axis_length(src: Tensor, indptr: Tensor) -> int:
 
 
 def _slots(src: Tensor, indptr: Tensor, length: int) -> Tensor:
-    """Each row's segment, from 1. Rows before the first and after the last get slots of their own."""
+    """Each row's segment, from 1. Rows before the first and after the last get a slot too."""
     bounds = checked_index("indptr", indptr).contiguous()
     if bool((bounds[..., 1:] < bounds[..., :-1]).any() | ((bounds < 0) | (bounds > length)).any()):
         raise ValueError(f"indptr must not decrease, and must lie from 0 to {length}.")
