@@ -48,10 +48,7 @@ class SparseBatchNorm(Layer, Rectifying):
         self._check(x)
         # On the meta device, as in `prepare_maps`, there are no statistics to count or to share.
         if not x.feats.is_meta and (x.feats.shape[0] > 1 or self._is_synchronised()):
-            if not (self.bn.training and is_eager_on_cpu(x.feats)):
-                return on_feats(x, self.bn)
-            with _OwnArithmetic():
-                return on_feats(x, self.bn)
+            return on_feats(x, lambda feats: run_batch_norm(self.bn, feats, self.bn.training))
         return on_feats(x, self._normalise_few)
 
     def _check(self, x: VarLenTensor) -> None:
@@ -102,6 +99,16 @@ class SparseBatchNorm(Layer, Rectifying):
             # The backward pass reads them, and a later batch updates them in place.
             mean, variance = mean.clone(), variance.clone()
         return nn.functional.batch_norm(feats, mean, variance, bn.weight, bn.bias, eps=bn.eps)
+
+
+def run_batch_norm(
+    norm: Callable[[torch.Tensor], torch.Tensor], feats: torch.Tensor, training: bool
+) -> torch.Tensor:
+    """`norm(feats)` for one of PyTorch's batch norms, with our arithmetic where it trains."""
+    if not (training and is_eager_on_cpu(feats)):
+        return norm(feats)
+    with _OwnArithmetic():
+        return norm(feats)
 
 
 class _OwnArithmetic(TorchFunctionMode):

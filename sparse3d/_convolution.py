@@ -139,11 +139,17 @@ def checked_operands(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The checked features, grouped weight and bias, in the dtype that autocast asks for."""
     SparseTensor._check_instance("x", x)
-    feats = x._feats
-    if is_autocasting(feats.device):
-        dtype = torch.get_autocast_dtype(feats.device.type)
-        feats, weight, bias = (_autocast(operand, dtype) for operand in (feats, weight, bias))
+    feats, weight, bias = autocast_operands(x._feats, weight, bias)
     return feats, grouped_weight(x, feats, weight, bias, conv), bias
+
+
+def autocast_operands(
+    feats: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    if not is_autocasting(feats.device):
+        return feats, weight, bias
+    dtype = torch.get_autocast_dtype(feats.device.type)
+    return _autocast(feats, dtype), _autocast(weight, dtype), _autocast(bias, dtype)
 
 
 def _autocast(operand: Any, dtype: torch.dtype) -> Any:
