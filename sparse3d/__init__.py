@@ -46,6 +46,7 @@ from ._dimensions import (
 from ._drawing import draw_voxels
 from ._fusion.model import fuse
 from ._initialisation import conv_fans, kaiming_normal_, kaiming_uniform_
+from ._meshes import fill_holes, mesh_to_voxels, voxels_to_mesh
 from ._norms import (
     SparseGroupNorm,
     SparseGroupNorm32,
@@ -148,11 +149,13 @@ __all__ = [
     "conv_fans",
     "devoxelize",
     "draw_voxels",
+    "fill_holes",
     "fuse",
     "grid_sample_3d",
     "kaiming_normal_",
     "kaiming_uniform_",
     "merge_duplicates",
+    "mesh_to_voxels",
     "sparse_add",
     "sparse_cat",
     "sparse_collapse",
@@ -174,6 +177,7 @@ __all__ = [
     "varlen_cat",
     "varlen_unbind",
     "voxelize",
+    "voxels_to_mesh",
 ]
 
 _publish_classes(globals())

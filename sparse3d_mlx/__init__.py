@@ -45,6 +45,7 @@ from ._dimensions import (
 from ._drawing import mlx_draw_voxels
 from ._fusion.model import mlx_fuse
 from ._initialisation import mlx_conv_fans, mlx_kaiming_normal_, mlx_kaiming_uniform_
+from ._meshes import mlx_fill_holes, mlx_mesh_to_voxels, mlx_voxels_to_mesh
 from ._norms import (
     MlxSparseGroupNorm,
     MlxSparseGroupNorm32,
@@ -153,11 +154,13 @@ __all__ = [
     "mlx_conv_fans",
     "mlx_devoxelize",
     "mlx_draw_voxels",
+    "mlx_fill_holes",
     "mlx_fuse",
     "mlx_grid_sample_3d",
     "mlx_kaiming_normal_",
     "mlx_kaiming_uniform_",
     "mlx_merge_duplicates",
+    "mlx_mesh_to_voxels",
     "mlx_sparse_add",
     "mlx_sparse_cat",
     "mlx_sparse_collapse",
@@ -178,6 +181,7 @@ __all__ = [
     "mlx_varlen_cat",
     "mlx_varlen_unbind",
     "mlx_voxelize",
+    "mlx_voxels_to_mesh",
     "use_backend",
 ]
 

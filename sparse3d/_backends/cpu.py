@@ -39,9 +39,13 @@ def load(device: torch.device) -> Backend:
 
 
 @functools.cache
+def torch_threads() -> OpenMPThreads:
+    return OpenMPThreads(torch.get_num_threads, EXTENSION_FILE)
+
+
+@functools.cache
 def _instance() -> CpuBackend:
-    threads = OpenMPThreads(torch.get_num_threads, EXTENSION_FILE)
-    return _Cpu(TORCH, threads, to_numpy, _new_output)
+    return _Cpu(TORCH, torch_threads(), to_numpy, _new_output)
 
 
 def _new_output(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, np.ndarray]:

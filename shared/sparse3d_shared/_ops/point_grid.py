@@ -37,7 +37,7 @@ class PointGrid:
             raise ValueError(f"origin must be finite, got {origin!r}.")
         if bounds is None:
             return cls(sizes, corner, scale)
-        low, high = _checked_bounds(bounds, axes)
+        low, high = checked_bounds(bounds, axes)
         if corner.any() and (corner != low).any():
             raise ValueError(
                 f"The low corner of bounds, {low.tolist()}, is the origin; got origin {origin!r} "
@@ -102,7 +102,7 @@ def _lengths(name: str, value: Any, axes: int) -> np.ndarray:
     return np.array(per_axis(name, value, axes), np.float64)
 
 
-def _checked_bounds(bounds: Any, axes: int) -> tuple[np.ndarray, np.ndarray]:
+def checked_bounds(bounds: Any, axes: int) -> tuple[np.ndarray, np.ndarray]:
     corners = bounds.tolist() if hasattr(bounds, "tolist") else bounds
     if not isinstance(corners, (tuple, list)) or len(corners) != 2:
         raise ValueError(

@@ -1,0 +1,1 @@
+"""Triangle meshes to voxels with dual vertices, and back."""
