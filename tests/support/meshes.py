@@ -1,4 +1,4 @@
-"""Recorded mesh cases, small meshes, and the dual grid by plain loops that share no code with it."""
+"""Recorded mesh cases, small meshes, and an independent dual grid made by plain loops."""
 
 import itertools
 import json

@@ -30,9 +30,9 @@ class Boundary(NamedTuple):
         chains = _chains(ends, is_link[ends])
         # A chain has no loose end or two, and is a loop if those are one vertex.
         loose = np.flatnonzero(~is_link[ends])
-        loose = loose[HOST.sort(chains[loose // 2], len(edges))[1]].reshape(-1, 2)
+        one, other = loose[HOST.sort(chains[loose // 2], len(edges))[1]].reshape(-1, 2).T
         is_loop = np.ones(len(edges), bool)
-        is_loop[chains[loose[:, 0] // 2]] = ends[loose[:, 0]] == ends[loose[:, 1]]
+        is_loop[chains[one // 2]] = ends[one] == ends[other]
         kept = np.flatnonzero(is_loop[chains])
         loops, order = HOST.sort(chains[kept], len(edges))
         return cls(len(edges), edges[kept[order]], np.unique(loops, return_counts=True)[1])

@@ -155,7 +155,8 @@ def _fanned(
     corners = reduce_rows("sum", RowMap.picking(ops, quads.T.reshape(-1), count), weighted)
     a, b, c, d = framework.split(corners, [len(quads)] * 4)
     first, second = a[:, 3:] * c[:, 3:], b[:, 3:] * d[:, 3:]
-    centres = (first * (a + c)[:, :3] + second * (b + d)[:, :3]) / (2 * (first + second))
+    middle_02, middle_13 = (a + c)[:, :3] / 2, (b + d)[:, :3] / 2
+    centres = middle_13 + first / (first + second) * (middle_02 - middle_13)
     new_rows = ops.astype(ops.arange(len(quads)) + count, "int32")[:, None]
     faces = ops.xp.concatenate([quads, new_rows], axis=1)[:, _FAN].reshape(-1, 3)
     return xp.concatenate([vertices, centres]), framework.from_plan(faces, vertices)
