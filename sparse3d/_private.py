@@ -245,3 +245,24 @@ def pose_as_dataclass(cls: type, *fields: str) -> None:
 def is_transforming() -> bool:
     """Whether forward-mode AD, `torch.func` or `torch.jit.trace` must see each operation."""
     return forward_ad._current_level >= 0 or _is_func_active() or _is_jit_tracing()
+
+
+def script_like(function: Any, original: Any) -> None:
+    """Have TorchScript compile calls of `function` to the operator of `original`, if it has one."""
+    operator = torch.jit._builtins._find_builtin(original)
+    if operator is not None:
+        torch.jit._builtins._register_builtin(function, operator)
+
+
+def default_device_class() -> type:
+    """What `with torch.device(...)` and `torch.set_default_device` make."""
+    from torch.utils._device import DeviceContext
+
+    return DeviceContext
+
+
+def functional_tensor_class() -> type:
+    """The tensors that the compiler's second stage runs a graph on. They have their own `cuda`."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return FunctionalTensor

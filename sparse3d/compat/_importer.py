@@ -8,9 +8,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
+from ._registry import ADAPTERS
+
 # Each module's contents, by its dotted name.
 Modules = dict[str, dict[str, Any]]
 Adjustment = Callable[[ModuleType], None]
+ORIGIN = "sparse3d.compat"
 
 
 def named(*objects: Any) -> dict[str, Any]:
@@ -24,6 +27,11 @@ def under(package: str, modules: Modules) -> Modules:
 
 def union(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return {name: value for table in tables for name, value in table.items()}
+
+
+def roots(modules: Modules) -> list[str]:
+    """The modules whose parent is not among them."""
+    return [name for name in modules if name.rpartition(".")[0] not in modules]
 
 
 def setter(module: str, name: str) -> Any:
@@ -58,6 +66,29 @@ def find_with(
     return next(filter(None, specs), None)
 
 
+def distribution_of(context: Any, names: Iterable[str]) -> list[Any]:
+    """What `importlib.metadata` finds for one of these modules.
+
+    A helper package has none: libraries such as transformers would take it for complete.
+    """
+    wanted = (getattr(context, "name", None) or "").lower()
+    ours = {name for each in ADAPTERS.values() if not each.real_serves for name in each.triggers}
+    name = next((name for name in ours.intersection(names) if name.lower() == wanted), None)
+    version = name and getattr(importlib.import_module(name), "__version__", None)
+    if not version:
+        return []
+    from importlib.metadata import Distribution
+
+    class Provided(Distribution):
+        def read_text(self, filename: str) -> str | None:
+            return f"Name: {name}\nVersion: {version}\n" if filename == "METADATA" else None
+
+        def locate_file(self, path: Any) -> NoReturn:
+            raise NotImplementedError(f"sparse3d provides {name}, so it has no files.")
+
+    return [Provided()]
+
+
 class _Finder(MetaPathFinder):
     """Marks our entries in `sys.meta_path`."""
 
@@ -70,7 +101,7 @@ class _Tables(_Finder, Loader):
         if fullname not in self.modules:
             return None
         # An empty search path keeps the real package's other submodules out of reach.
-        return ModuleSpec(fullname, self, origin="sparse3d.compat", is_package=True)
+        return ModuleSpec(fullname, self, origin=ORIGIN, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
         pass
@@ -80,6 +111,9 @@ class _Adapters(_Tables):
     def __init__(self) -> None:
         super().__init__()
         self.versions: dict[str, str | None] = {}
+
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        return distribution_of(context, self.modules)
 
     def exec_module(self, module: ModuleType) -> None:
         package, contents = module.__name__, self.modules[module.__name__]

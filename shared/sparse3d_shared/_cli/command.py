@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 
-from . import self_check
+from . import run, self_check
 from .devices import FrontEnd, print_machine
 
 _FRONT_ENDS = {"torch": "sparse3d", "mlx": "sparse3d_mlx"}
@@ -22,8 +22,13 @@ def main(
     program: str, load_front_ends: Callable[[], Sequence[FrontEnd]], argv: Sequence[str] | None
 ) -> int:
     """Returns the exit status: 1 if anything is wrong or fails."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":
+        return run.main(program, argv[1:])
     parser = _parser(program)
     options = parser.parse_args(argv)
+    if options.command == "run":
+        parser.error("run must come first")
     if not 2 <= options.resolution <= 512:
         parser.error(f"--resolution must be from 2 to 512, got {options.resolution}")
     try:
@@ -65,6 +70,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
         metavar="TEXT",
         help="tune the settings with one of these in their name, such as triton/ or /half/",
     )
+    commands.add_parser("run", help=run.PURPOSE)
     return parser
 
 

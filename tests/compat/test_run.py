@@ -1,0 +1,128 @@
+"""`sparse3d run`, as a user's shell starts it."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from sparse3d_shared._cli import command
+from support.processes import child_environment
+
+pytestmark = pytest.mark.slow
+CONSOLE = "-c", "import sys; from sparse3d_shared._cli.command import *; sys.exit(console_script())"
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Writes the files, and runs Python among them."""
+
+    def start(*arguments, files=(), **variables):
+        for name, text in dict(files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        environment = child_environment(**variables)
+        environment["PYTHONPATH"] += f"{os.pathsep}{tmp_path / 'site'}"
+        options = {"capture_output": True, "text": True, "timeout": 300}
+        return subprocess.run(
+            [sys.executable, *arguments], env=environment, cwd=tmp_path, **options
+        )
+
+    return start
+
+
+@pytest.mark.parametrize("program", [["jobs/job.py"], ["-m", "jobs.job"]])
+def test_a_program_sees_what_python_would_show_it(python, program):
+    script = """
+        import importlib.util, pickle, sys, sitecustomize
+        class Own: pass
+        assert type(pickle.loads(pickle.dumps(Own()))) is Own
+        importlib.util.find_spec("spconv")
+        print(__name__, __file__, sys.argv, sys.path, sitecustomize.MINE, sys.flags.optimize)
+        print(list({"numpy", "torch"} & set(sys.modules)), sys.stdout.write_through)
+        sys.exit(7) if "exit" in sys.argv else 1 / 0
+    """
+    files = {"jobs/job.py": script, "site/sitecustomize.py": "MINE = 'kept'"}
+    for arguments, status in (["--device", "x", "-h", "--", "exit"], 7), ([], 1):
+        plain = python("-u", "-O", *program, *arguments, files=files)
+        ours = python("-u", "-O", *CONSOLE, "run", "--device=cpu", *program, *arguments)
+        assert (ours.returncode, ours.stdout, ours.stderr) == (status, plain.stdout, plain.stderr)
+        assert "kept 1\n[] True" in ours.stdout
+
+
+def test_workers_get_adapters_and_redirection(python):
+    script = """
+        import os
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import importlib.metadata
+        assert importlib.metadata.version("spconv") == "2.3.8"
+        import torch, spconv.pytorch as spconv
+        from trellis.modules import sparse
+
+        def probe(rows):
+            return spconv.SubMConv3d(1, 1, 3).cuda().__module__, torch.get_num_threads()
+
+        if __name__ == "__main__":
+            for context in ("fork", "spawn"):
+                options = dict(num_workers=1, collate_fn=probe, multiprocessing_context=context)
+                print(*next(iter(torch.utils.data.DataLoader([0], **options))))
+    """
+    done = python(*CONSOLE, "run", "--device", "cpu", "job.py", files={"job.py": script})
+    assert done.stdout == "sparse3d.compat.spconv 1\n" * 2, done.stderr
+    (line,) = [line for line in done.stderr.splitlines() if line.startswith("sparse3d")]
+    assert line.startswith("sparse3d: replaced spconv, ")
+    assert line.endswith("parts of trellis; redirected CUDA to cpu")
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_ranks_that_ask_for_nccl_share_their_gradients(python, tmp_path):
+    script = """
+        import os, sys, torch, torch.distributed as dist
+
+        def work(rank):
+            assert rank < torch.cuda.device_count()
+            torch.cuda.set_device(rank)
+            dist.init_process_group("nccl", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+            layer = torch.nn.Linear(1, 1).cuda()
+            model = torch.nn.parallel.DistributedDataParallel(layer, [rank], output_device=rank)
+            model(torch.tensor([rank + 1.0], device=rank)).backward()
+            dist.barrier(device_ids=[torch.cuda.current_device()])
+            os.write(1, f"{layer.weight.grad.item()} ".encode())
+            dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(work, nprocs=2, start_method="forkserver")
+    """
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    arguments = "-m", "sparse3d", "run", "--device", "cpu", "job.py", tmp_path / "store"
+    variables = {"CUDA_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": loopback}
+    done = python(*arguments, files={"job.py": script}, **variables)
+    assert (done.returncode, done.stdout) == (0, "1.5 1.5 "), done.stderr
+
+
+def test_a_command_on_the_path(python, tmp_path):
+    done = python(*CONSOLE, "run", "sh", "-c", "exit 5")
+    assert done.returncode == 5
+    done = python(*CONSOLE, "run", "missing.py")
+    assert done.returncode == 2 and "can't open file" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run", "give a script"),
+        ("run --device cpu -m", "give a script"),
+        ("run --device gpu job.py", "--device must be"),
+        ("run --device cuda:2 job.py", "CUDA_VISIBLE_DEVICES is '4,5'"),
+        ("run --torchsparse 1.2 job.py", "invalid choice"),
+        ("run --cfg job.py", "unrecognized arguments: --cfg"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    monkeypatch.setattr(os, "execve", lambda *args: pytest.fail("It started the program."))
+    with pytest.raises(SystemExit, match="2"):
+        command.main("sparse3d", list, arguments.split())
+    assert message in capsys.readouterr().err
