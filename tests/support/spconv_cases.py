@@ -34,9 +34,9 @@ def values(x):
     return x.features.flatten().tolist()
 
 
-def random_layer(seed, spconv):
+def random_layer(seed, spconv, ndim=None):
     rng = np.random.default_rng(seed)
-    kind, ndim, width = KINDS[seed % 5], 2 + seed // 5 % 2, int(rng.integers(1, 7))
+    kind, ndim, width = KINDS[seed % 5], ndim or 2 + seed // 5 % 2, int(rng.integers(1, 7))
     kernel = rng.choice([1, 3, 5] if kind == "SubMConv" else [1, 2, 3], ndim)
     kernel[rng.integers(ndim)] = 3
     stride, padding, dilation = (rng.integers(*r, ndim).tolist() for r in ((1, 4), (0, 2), (1, 3)))
@@ -78,11 +78,14 @@ CASES = {f"random {n}": (2 + n // 5 % 2, partial(random_layer, n)) for n in rang
     "U-Net": (3, partial(UNet, inputs=3, classes=5, widths=(8, 12, 16))),
     "detector": (3, partial(Detector, inputs=3, widths=(8, 12, 16))),
 }
+CASES |= {f"4d {n}": (4, partial(random_layer, n, ndim=4)) for n in range(15)} | {
+    "1x1 4d": (4, lambda s: s.SubMConv4d(3, 5, 1)),
+}
 GENERATORS = [([0.1, 0.2, 0.3], [-1, -2, 0, 1, 1, 0.9], 4, n, p) for n, p in ((999, 9), (50, 2))]
 
 
 def case_input(spconv, ndim):
-    shape = [[90], [17, 12], [11, 8, 9]][ndim - 1]
+    shape = [[90], [17, 12], [11, 8, 9], [5, 6, 5, 7]][ndim - 1]
     indices = torch.from_numpy(random_coords(ndim, 150, shape))
     features = torch.randn(150, 3, generator=torch.Generator().manual_seed(0))
     return spconv.SparseConvTensor(features, indices, np.array(shape), 2)

@@ -1,13 +1,15 @@
 """The modules of spconv 2.3 that its users import."""
 
+import contextlib
 import sys
 
 from sparse3d_shared._core.naming import publish
 
 from .._importer import Modules, named, under, union
-from . import containers, convolution, pooling, tensor, voxels
-from .activation import Activation
+from . import containers, convolution, functional, pooling, tensor, voxels
+from .activation import Activation, StoredActivation
 from .sites import restore_sites
+from .timer import CUDAKernelTimer
 from .windowed import ConvAlgo
 
 _LAYERS = {
@@ -25,35 +27,81 @@ _LAYERS = {
         containers.assign_name_for_sparse_modules,
         convolution.is_sparse_conv,
     ),
-    "pool": pooling.POOLS | named(pooling.SparseGlobalMaxPool, pooling.SparseGlobalAvgPool),
-    "tables": named(containers.AddTable, containers.ConcatTable, containers.JoinTable),
+    "pool": pooling.POOLS
+    | named(
+        pooling.SparseMaxPool,
+        pooling.SparseAvgPool,
+        pooling.SparseGlobalMaxOrAvgPool,
+        pooling.SparseGlobalMaxPool,
+        pooling.SparseGlobalAvgPool,
+    ),
+    "tables": named(
+        containers.AddTable,
+        containers.ConcatTable,
+        containers.JoinTable,
+        functional.AddTableMisaligned,
+    ),
 }
 _TOP_LEVEL = union(_LAYERS.values()) | named(containers.ToDense, containers.RemoveGrid)
 
-PICKLED = {name: value for name, value in _TOP_LEVEL.items() if isinstance(value, type)} | named(
-    Activation,
-    tensor.IndiceData,
-    restore_sites,
-    voxels.PointToVoxel,
-    voxels.Point2VoxelCPU3d,
-    voxels.Tensor,
+_SUMS = named(functional.sparse_add, functional.sparse_add_hash_based)
+_LAYOUT = {"ALL_WEIGHT_IS_KRSC": True, "FILTER_HWIO": False, "SAVED_WEIGHT_LAYOUT": ""}
+# Switches that set-up code assigns. None has an effect here.
+_SWITCHES = {
+    "SPCONV_USE_DIRECT_TABLE": True,
+    "SPCONV_ALLOW_TF32": False,
+    "SPCONV_FX_TRACE_MODE": False,
+    "SPCONV_DO_SORT": True,
+    "SPCONV_DEBUG_WEIGHT": False,
+    "SPCONV_DEBUG_SAVE_PATH": "",
+}
+
+PICKLED = (
+    {name: value for name, value in _TOP_LEVEL.items() if isinstance(value, type)}
+    | named(Activation, CUDAKernelTimer, tensor.IndiceData, restore_sites)
+    | named(voxels.PointToVoxel, voxels.Tensor)
+    | voxels.GENERATORS
+    # What a traced graph calls.
+    | named(containers.features_in, containers.with_features, tensor.from_dense)
+    | _SUMS
 )
 publish("sparse3d.compat.spconv", PICKLED)
 
 
 def modules() -> Modules:
-    pytorch = _LAYERS | {
+    # spconv's files import these, so its users find them in each.
+    common = _LAYERS["core"] | named(containers.SparseModule, functional.expand_nd)
+    pytorch = {name: common | contents for name, contents in _LAYERS.items()} | {
         "": _TOP_LEVEL,
+        "functional": _SUMS,
+        "ops": named(ConvAlgo, functional.get_conv_output_size, functional.get_deconv_output_size),
         "utils": named(voxels.PointToVoxel, voxels.gather_features_by_pc_voxel_id),
     }
+    pytorch["conv"] |= _LAYOUT
+    pytorch["conv"]["DEFAULT_SPARSE_CONV_TYPES"] = set(convolution.CONVOLUTIONS.values())
+    pytorch["pool"]["ALL_POOL_LAYERS"] = {
+        *pooling.POOLS.values(),
+        pooling.SparseMaxPool,
+        pooling.SparseAvgPool,
+    }
+    pytorch["core"] |= named(functional.scatter_nd)
+    pytorch["core"] |= dict.fromkeys(("IndiceData", "ImplicitGemmIndiceData"), tensor.IndiceData)
     provided = under("spconv.pytorch", pytorch) | {
         "spconv": {"__version__": "2.3.8", "SPCONV_VERSION_NUMBERS": [2, 3, 8]} | named(ConvAlgo),
+        "spconv.algo": named(ConvAlgo),
         "spconv.core": named(ConvAlgo),
-        # Switches that set-up code assigns. None has an effect here.
-        "spconv.constants": {"SPCONV_USE_DIRECT_TABLE": True, "SPCONV_ALLOW_TF32": False},
-        "spconv.utils": named(voxels.Point2VoxelCPU3d),
+        "spconv.constants": _LAYOUT | _SWITCHES,
+        "spconv.tools": named(CUDAKernelTimer),
+        "spconv.utils": voxels.GENERATORS | named(contextlib.nullcontext),
     }
     if sys.modules.get("cumm") is not None:  # The generator takes the real one's tensors too.
         return provided
-    tensorview = {"": named(voxels.Tensor, voxels.from_numpy), "gemm": named(Activation)}
-    return provided | {"cumm": {}} | under("cumm.tensorview", tensorview)
+    cumm: Modules = {
+        "": {},
+        "tensorview": named(voxels.Tensor, voxels.from_numpy),
+        "tensorview.gemm": named(Activation),
+        # Where spconv's pickles look for the class of `act_type`.
+        "core_cc": {},
+        "core_cc.tensorview_bind": {"Activation": StoredActivation},
+    }
+    return provided | under("cumm", cumm)

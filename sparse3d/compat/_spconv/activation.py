@@ -15,6 +15,13 @@ class Activation(enum.Enum):
     LeakyReLU = 3
 
 
+class StoredActivation:
+    """A member of the real class, as a pickle rebuilds it."""
+
+    def __setstate__(self, value: int) -> None:
+        self.name = Activation(value).name
+
+
 def checked_activation(act_type: Any) -> Activation:
     name = getattr(act_type, "name", "")
     if name not in Activation.__members__:

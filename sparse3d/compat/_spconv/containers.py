@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Proxy
 
 from ..._layer import Layer
 from .leniency import warn_of_refusal
+from .symbolic import Leaf, recorded_call
 from .tensor import SparseConvTensor, check_tensor
 
 
 class SparseModule(Layer):
     """The base of modules that `SparseSequential` gives the whole tensor."""
+
+    _sparse_unique_name = ""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
@@ -41,18 +45,37 @@ class SparseSequential(nn.Sequential, SparseModule):
 
     def forward(self, input: Any) -> Any:
         for module in self:
-            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+            if is_spconv_module(module):
                 input = module(input)
-            elif len(input.indices):
-                input = input.replace_feature(module(input.features))
+            elif isinstance(input, SparseConvTensor):
+                if len(input.indices):
+                    input = input.replace_feature(module(input.features))
+            elif isinstance(input, Proxy) and not self._has_leaves_for(input.tracer):
+                features = module(recorded_call(features_in, input))
+                input = recorded_call(with_features, input, features)
+            else:
+                input = module(input)
         return input
 
+    def _has_leaves_for(self, tracer: Any) -> bool:
+        """Whether a tracer was written for spconv. Its passes expect a norm right after a layer."""
+        leaves = (module for module in self.modules() if isinstance(module, Leaf))
+        return any(tracer.is_leaf_module(each, tracer.path_of_module(each)) for each in leaves)
 
-class _OnFeatures(Layer):
+
+def features_in(x: Any) -> Any:
+    """What a sequence gives a module that is not sparse."""
+    return x.features if isinstance(x, SparseConvTensor) else x
+
+
+def with_features(x: Any, features: Any) -> Any:
+    """What a sequence makes of that module's result."""
+    return x.replace_feature(features) if isinstance(x, SparseConvTensor) else features
+
+
+class _OnFeatures(Leaf):
     def forward(self, input: Any) -> Any:
-        if isinstance(input, SparseConvTensor):
-            return input.replace_feature(super().forward(input.features))
-        return super().forward(input)
+        return with_features(input, super().forward(features_in(input)))
 
 
 class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
@@ -72,7 +95,8 @@ class SparseIdentity(_OnFeatures, nn.Identity):
 
 
 class Identity(Layer, nn.Identity):
-    pass
+    def input_spatial_size(self, out_size: Any) -> Any:
+        return out_size
 
 
 class ToDense(SparseModule):
@@ -96,8 +120,19 @@ class ConcatTable(SparseModule):
     def forward(self, input: Any) -> list[Any]:
         return [module(input) for module in self._modules.values() if module is not None]
 
+    def input_spatial_size(self, out_size: Any) -> Any:
+        first: Any = self._modules["0"]
+        return first.input_spatial_size(out_size)
 
-class JoinTable(SparseModule):
+
+class Table(SparseModule, Leaf):
+    """Makes one tensor from a list of them."""
+
+    def input_spatial_size(self, out_size: Any) -> Any:
+        return out_size
+
+
+class JoinTable(Table):
     """Joins the channels of tensors with the same rows."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
@@ -105,7 +140,7 @@ class JoinTable(SparseModule):
         return input[0].replace_feature(torch.cat([x.features for x in input], 1))
 
 
-class AddTable(SparseModule):
+class AddTable(Table):
     """Adds tensors with the same rows."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
@@ -132,7 +167,9 @@ def _check_table(name: str, tensors: Sequence[SparseConvTensor], joins: bool) ->
 
 
 def assign_name_for_sparse_modules(module: nn.Module) -> None:
-    """Has no effect: the names are for spconv's timers."""
+    for path, child in module.named_modules():
+        if isinstance(child, SparseModule):
+            child._sparse_unique_name = path
 
 
 def is_spconv_module(module: nn.Module) -> bool:

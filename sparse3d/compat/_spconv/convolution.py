@@ -15,18 +15,17 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.site_rules import Covering, Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._layers.convolution import initial_bound
-from sparse3d_shared._ops.convolution import Convolution, Kind, describe
+from sparse3d_shared._ops.convolution import Convolution, Kind
 
-from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from ..._convolution import convolve
 from ..._layer import Fusable
 from ..._tensors import SparseTensor
-from .activation import Activation, activated, checked_activation
+from .activation import Activation, StoredActivation, activated, checked_activation
 from .duplicates import distinct, duplicates_of, spread, summed
-from .sites import Sites, as_3d
+from .sites import Sites, padded_axes
 from .tensor import IndiceData, SparseConvTensor, check_tensor
-from .windowed import LINK, VOXEL_COUNT, ConvAlgo, Windowed, family, size_list
+from .windowed import LINK, VOXEL_COUNT, ConvAlgo, Windowed, described, family, size_list
 
 _LAST_ARGUMENTS = ("record_voxel_count", "large_kernel_fast_algo", "name")
 
@@ -99,10 +98,27 @@ class SparseConvolution(Windowed, Fusable):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        self.weight = parameter(self.out_channels, *self.kernel_size, self.in_channels)
+        self.weight_shape = [self.out_channels, *self.kernel_size, self.in_channels]
+        self.weight = parameter(*self.weight_shape)
         self.bias: nn.Parameter | None
         self.register_parameter("bias", parameter(self.out_channels) if bias else None)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes a layer that spconv pickled."""
+        super().__setstate__(state)
+        if isinstance(self.act_type, StoredActivation):
+            self.act_type = checked_activation(self.act_type)
+        weight = self._parameters.get("weight")
+        if weight is None or self.conv1x1 or list(weight.shape[:-2]) != self.kernel_size:
+            return
+        if list(weight.shape) != (
+            shape := [self.out_channels, *self.kernel_size, self.in_channels]
+        ):
+            raise ValueError(
+                f"This layer's weight is {list(weight.shape)}, as before spconv 2.2, not "
+                f"{shape}. Save a state dict with that version, and convert it."
+            )
 
     def reset_parameters(self) -> None:
         bound = initial_bound(tuple(self.weight.shape))
@@ -116,6 +132,11 @@ class SparseConvolution(Windowed, Fusable):
         return self.indice_key is not None and not self.subm
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        self._load_weight_different_layout(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _load_weight_different_layout(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """spconv's own pickles hold a hook of this name."""
         if (count := self.get_max_num_voxels()) is not None:
             state_dict.setdefault(prefix + VOXEL_COUNT, count.new_zeros(1, device="cpu"))
         if (layout := os.environ.get("SPCONV_SAVED_WEIGHT_LAYOUT", "")) not in ("", "KRSC"):
@@ -123,7 +144,6 @@ class SparseConvolution(Windowed, Fusable):
                 f"SPCONV_SAVED_WEIGHT_LAYOUT={layout} is not supported. Unset it, and permute "
                 f"{prefix}weight to (C_out, *kernel, C_in)."
             )
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
@@ -162,19 +182,18 @@ class SparseConvolution(Windowed, Fusable):
         if self.inverse:
             return self._undo(input, sites, x, weight)
         if self.transposed:
-            more = as_3d(size_list("output_padding", self.output_padding, self.ndim), 0)
+            more = padded_axes(size_list("output_padding", self.output_padding, self.ndim), 0)
             targets = x._sites.child(_UndilatedSpreading(geometry, more))
             result = self._onto(targets, x, weight, geometry, "transposed")
             return self._on_new_sites(input, sites, result, "transposed")
-        conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
-        result = self._product(x, weight, conv, LINK)
+        result = self._product(x, weight, described("forward", geometry), LINK)
         return self._on_new_sites(input, sites, result, "strided")
 
     def _on_same_sites(self, x: SparseTensor, weight: torch.Tensor) -> torch.Tensor:
-        dilation = self._window.dilation
+        geometry = self._window
         if duplicates := duplicates_of(x._sites):
-            return duplicates.convolve(x, weight, self.bias, dilation)
-        return self._product(x, weight, describe(TORCH, "forward", 1, dilation)).feats
+            return duplicates.convolve(x, weight, self.bias, geometry.dilation)
+        return self._product(x, weight, described("forward", geometry, False)).feats
 
     def pointwise(self, features: torch.Tensor) -> torch.Tensor:
         """A 1x1 layer. spconv reads its (C_out, 1, 1, 1, C_in) buffer as (C_in, C_out)."""
@@ -206,8 +225,8 @@ class SparseConvolution(Windowed, Fusable):
         if record.kind == "transposed":
             result = self._onto(fine, x, weight, geometry, "forward")
         elif x._sites.same_sites(coarse := fine.child(Covering(geometry), LINK)):
-            conv = describe(TORCH, "inverse", geometry.stride, geometry.dilation)
-            result = self._product(x._on(x.feats, coarse), weight.swapaxes(0, 4), conv, LINK)
+            conv = described("inverse", geometry, False)
+            result = self._product(x._on(x.feats, coarse), weight.swapaxes(0, -1), conv, LINK)
         else:  # The indices have changed since, so the recorded map would be stale.
             result = self._onto(fine, x, weight, geometry, "transposed")
         out = input._moved(spread(result.feats, record.inputs.rows), record.inputs)
@@ -223,9 +242,8 @@ class SparseConvolution(Windowed, Fusable):
         kind: Kind,
     ) -> SparseTensor:
         onto = SparseTensor._from_sites(torch.empty(len(targets), 0, device=x.device), targets)
-        conv = describe(TORCH, kind, geometry.stride, geometry.dilation, geometry.padding)
-        weight = weight if kind == "forward" else weight.swapaxes(0, 4)
-        return self._product(x, weight, conv, onto=onto)
+        weight = weight if kind == "forward" else weight.swapaxes(0, -1)
+        return self._product(x, weight, described(kind, geometry), onto=onto)
 
     def _product(
         self,

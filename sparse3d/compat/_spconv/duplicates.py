@@ -69,9 +69,9 @@ class Duplicates:
         Each row has its own centre tap, and reads the first row of a site through the taps after
         the centre. Only a site's first row has the taps before the centre, which read every row.
         """
-        conv = describe(TORCH, "forward", 1, dilation)
+        conv = describe(TORCH, "forward", 1, dilation, axes=x._sites.axes)
         feats, grouped, bias = checked_operands(x, weight, bias, conv)
-        geometry = KernelGeometry.submanifold(weight.shape[1:4], conv.dilation)
+        geometry = KernelGeometry.submanifold(weight.shape[1:-1], conv.dilation)
         return _ProductsOnDuplicates(x._sites, geometry, feats, self).multiply(
             feats, grouped, bias, False
         )
@@ -182,11 +182,14 @@ def summed(x: SparseTensor) -> SparseTensor:
     return x._on(reduce_rows("sum", duplicates.rows, x.feats), duplicates.distinct(rows))
 
 
-def to_dense(x: SparseTensor) -> torch.Tensor:
+def last_of_each_site(x: SparseTensor) -> SparseTensor:
     rows = x._sites
-    if duplicates := duplicates_of(rows):
-        x = x._on(duplicates.last(x.feats), duplicates.distinct(rows))
-    return x.to_dense()
+    duplicates = duplicates_of(rows)
+    return x if duplicates is None else x._on(duplicates.last(x.feats), duplicates.distinct(rows))
+
+
+def to_dense(x: SparseTensor) -> torch.Tensor:
+    return last_of_each_site(x).to_dense()
 
 
 def spread(features: torch.Tensor, rows: SiteSet) -> torch.Tensor:

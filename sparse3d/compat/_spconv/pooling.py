@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sparse3d_shared._geometry.row_maps import RowMap
-from sparse3d_shared._ops.convolution import describe, plan_convolution
+from sparse3d_shared._ops.convolution import plan_convolution
 
 from ... import _pooling
 from ..._arrays.framework import TORCH
@@ -16,28 +16,31 @@ from ..._compile.tracing import untraced
 from ..._private import refuse_recorded_backward
 from .containers import SparseModule
 from .duplicates import distinct, duplicates_of
+from .symbolic import Leaf
 from .tensor import SparseConvTensor, check_tensor
-from .windowed import LINK, ConvAlgo, Windowed, family
+from .windowed import LINK, ConvAlgo, Windowed, described, family
 
 
 class _Pool(Windowed):
-    ndim: int
     _op: str
 
     def __init__(
         self,
-        kernel_size: Any,
-        stride: Any = None,
+        ndim: int,
+        kernel_size: Any = 3,
+        stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
         indice_key: Hashable = None,
+        subm: bool = False,
         algo: ConvAlgo | None = None,
         record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
         super().__init__(name)
+        self.subm = subm
         sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
-        self._configure(self.ndim, sizes, indice_key, algo, record_voxel_count)
+        self._configure(ndim, sizes, indice_key, algo, record_voxel_count)
 
     @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
@@ -47,7 +50,7 @@ class _Pool(Windowed):
         (sites, x), geometry = input._native(), self._window
         features, merged = x.feats, distinct(sites.rows)
         x = x._on(features.new_empty(len(merged), 0), merged)
-        conv = describe(TORCH, "forward", geometry.stride, geometry.dilation, geometry.padding)
+        conv = described("forward", geometry)
         plan = plan_convolution(x, conv, geometry.kernel, backend_for(features).search, LINK)
         windows = RowMap.of_table(plan.neighbours.table)
         if duplicates := duplicates_of(sites.rows):
@@ -58,6 +61,30 @@ class _Pool(Windowed):
             TORCH.check_floating("A mean", features)
             pooled = reduce_rows("sum", windows.averaged(), features)
         return self._on_new_sites(input, sites, plan.output(x, pooled), "strided")
+
+
+class SparseMaxPool(_Pool):
+    _op = "max"
+
+
+class SparseAvgPool(_Pool):
+    _op = "mean"
+
+
+def _init_fixed(
+    self: _Pool,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    indice_key: Hashable = None,
+    algo: ConvAlgo | None = None,
+    record_voxel_count: bool = False,
+    name: str | None = None,
+) -> None:
+    """The constructor of a pool whose class gives its number of axes."""
+    sizes = kernel_size, stride, padding, dilation
+    _Pool.__init__(self, self.ndim, *sizes, indice_key, False, algo, record_voxel_count, name)
 
 
 class _Maximum(torch.autograd.Function):
@@ -86,22 +113,34 @@ class _Maximum(torch.autograd.Function):
         return reduce_rows("sum", sources.transposed(), passed), None
 
 
-class SparseGlobalMaxPool(SparseModule):
+class SparseGlobalMaxOrAvgPool(SparseModule, Leaf):
+    def __init__(self, is_mean: bool, name: str | None = None) -> None:
+        super().__init__(name)
+        self.is_mean = is_mean
+
     @untraced
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         check_tensor(input)
-        return _pooling.SparseGlobalMaxPool()(input._native()[1])
+        pool = _pooling.SparseGlobalAvgPool if self.is_mean else _pooling.SparseGlobalMaxPool
+        return pool()(input._native()[1])
 
 
-class SparseGlobalAvgPool(SparseModule):
-    @untraced
-    def forward(self, input: SparseConvTensor) -> torch.Tensor:
-        check_tensor(input)
-        return _pooling.SparseGlobalAvgPool()(input._native()[1])
+class SparseGlobalMaxPool(SparseGlobalMaxOrAvgPool):
+    is_mean = False  # For released pickles, which lack it.
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(False, name)
+
+
+class SparseGlobalAvgPool(SparseGlobalMaxOrAvgPool):
+    is_mean = True
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(True, name)
 
 
 POOLS = {
-    **family("SparseMaxPool", _Pool, _op="max"),
-    **family("SparseAvgPool", _Pool, _op="mean"),
+    **family("SparseMaxPool", SparseMaxPool, __init__=_init_fixed),
+    **family("SparseAvgPool", SparseAvgPool, __init__=_init_fixed),
 }
 globals().update(POOLS)  # Where pickles of release 0.1.0 look for them.

@@ -28,13 +28,13 @@ _live: "dict[int, weakref.ref[Sites]]" = {}
 _kept: "dict[int, tuple[weakref.ref[torch.Tensor], Sites]]" = {}
 
 
-def as_3d(sizes: Any, filler: int) -> tuple[int, ...]:
-    """Sizes for fewer axes, after leading ones. Neighbour search is fastest along the last."""
+def padded_axes(sizes: Any, filler: int) -> tuple[int, ...]:
+    """Sizes for three axes or more, after leading ones. Search is fastest along the last."""
     return (filler,) * (3 - len(sizes)) + tuple(sizes)
 
 
 class Sites:
-    """The (batch, x, y, z) rows of an `indices` tensor at one moment. They may repeat a site."""
+    """The rows of an `indices` tensor at one moment, in 3D or 4D. They may repeat a site."""
 
     def __init__(self, rows: SiteSet, shape: Shape, from_layer: bool = False) -> None:
         self.rows, self.shape, self.from_layer = rows, shape, from_layer
@@ -48,9 +48,10 @@ class Sites:
     @classmethod
     def of_indices(cls, indices: torch.Tensor, shape: Shape, batch_size: int) -> "Sites":
         ops = TORCH.plan_ops(indices)
-        coords = ops.full((len(indices), 4), 0, "int32")
+        extent = padded_axes(shape, 1)
+        coords = ops.full((len(indices), 1 + len(extent)), 0, "int32")
         coords[:, _columns(len(shape))] = TORCH.to_plan(int32_coords(TORCH, indices))
-        extent = checked_sizes("spatial_shape", as_3d(shape, 1), 3, 0, 2**31)
+        extent = checked_sizes("spatial_shape", extent, len(extent), 0, 2**31)
         sites = cls(SiteSet(ops, coords, batch_size, extent), shape)
         sites.rows.bounds()
         return _registered(sites)
@@ -69,6 +70,10 @@ class Sites:
         indices = TORCH.from_plan(self.rows.ops.copy(self._visible_coords()), like)
         self.note(indices)
         return indices
+
+    def copied_indices(self) -> torch.Tensor:
+        """The rows as a tensor on the device that plans them."""
+        return torch.as_tensor(self.rows.ops.copy(self._visible_coords()))
 
     def describes(self, indices: torch.Tensor, shape: Shape, batch_size: int) -> bool:
         rows = self.rows
@@ -99,7 +104,7 @@ class Sites:
 
     def _visible_coords(self) -> Any:
         ndim, coords = len(self.shape), self.rows.coords
-        return coords if ndim == 3 else coords[:, _columns(ndim)]
+        return coords if ndim >= 3 else coords[:, _columns(ndim)]
 
 
 def restore_sites(indices: Any, shape: Shape, batch_size: int) -> Sites:
@@ -138,7 +143,7 @@ def _registered(sites: Sites) -> Sites:
 
 
 def _columns(ndim: int) -> list[int]:
-    return [0, *range(4 - ndim, 4)]
+    return [0, *range(1, 1 + max(ndim, 3))[-ndim:]]
 
 
 def _version(indices: torch.Tensor) -> int | None:

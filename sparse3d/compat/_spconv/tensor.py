@@ -1,13 +1,13 @@
 """spconv's tensor class."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from sparse3d_shared._core.checks import check_batch_size, checked_int, type_name
+from sparse3d_shared._core.checks import MAX_AXES, check_batch_size, checked_int, type_name
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._arrays.framework import TORCH
@@ -16,6 +16,8 @@ from ..._tensors import SparseTensor
 from .duplicates import to_dense
 from .leniency import warn_of_refusal
 from .sites import Sites, find, in_use
+from .symbolic import recorded_call
+from .timer import CUDAKernelTimer
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,35 @@ class IndiceData:
     inputs: Sites
     outputs: Sites
 
+    def __getattr__(self, name: str) -> Any:
+        """spconv's own fields, apart from its pairs."""
+        if name not in _FIELDS:
+            raise AttributeError(
+                f"sparse3d's indice_dict entries provide {', '.join(_FIELDS)}, but no {name}."
+            )
+        return _FIELDS[name](self)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"window": _sizes(self.window)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, window=_stored_geometry(state["window"]))
+        if "window" in state:  # The tensor drops one that spconv pickled.
+            vars(self).update(state, window=_stored_geometry(state["window"]))
+
+
+def _size_field(name: str) -> Callable[[IndiceData], list[int]]:
+    return lambda record: list(getattr(record.window, name)[-len(record.inputs.shape) :])
+
+
+_FIELDS: dict[str, Callable[[IndiceData], Any]] = {
+    "indices": lambda record: record.inputs.copied_indices(),
+    "out_indices": lambda record: record.outputs.copied_indices(),
+    "spatial_shape": lambda record: list(record.inputs.shape),
+    "out_spatial_shape": lambda record: list(record.outputs.shape),
+    "is_subm": lambda record: record.kind == "submanifold",
+    "ksize": _size_field("kernel"),
+    **{name: _size_field(name) for name in ("stride", "padding", "dilation")},
+}
 
 
 def _sizes(window: KernelGeometry) -> tuple[Any, ...]:
@@ -48,6 +74,15 @@ class SparseConvTensor:
 
     `indices`, `spatial_shape` and `batch_size` may be assigned or edited at any time.
     """
+
+    # Models copy these from tensor to tensor. Nothing here reads them.
+    thrust_allocator: Any = None
+    int8_scale: Any = None
+    _timer = CUDAKernelTimer()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        proxy = recorded_call(cls, *args, **kwargs)
+        return object.__new__(cls) if proxy is None else proxy
 
     def __init__(
         self,
@@ -86,6 +121,18 @@ class SparseConvTensor:
         raise ValueError("features cannot be assigned. Use x = x.replace_feature(features).")
 
     @property
+    def is_quantized(self) -> bool:
+        return self._features.dtype == torch.qint8
+
+    def q_scale(self) -> float:
+        if not self.is_quantized:
+            raise ValueError(f"q_scale needs qint8 features, got {self._features.dtype}.")
+        return self._features.q_scale()
+
+    def dequantize(self) -> "SparseConvTensor":
+        return self.replace_feature(self._features.dequantize())
+
+    @property
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
 
@@ -97,6 +144,8 @@ class SparseConvTensor:
     @classmethod
     def from_dense(cls, x: torch.Tensor) -> "SparseConvTensor":
         """The sites of a channels-last (B, *shape, C) array that have a non-zero feature."""
+        if (proxy := recorded_call(from_dense, x)) is not None:
+            return proxy
         present = (x != 0).any(-1)
         return cls(x[present], present.nonzero().int().contiguous(), x.shape[1:-1], len(x))
 
@@ -148,6 +197,11 @@ class SparseConvTensor:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_likely": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_likely" not in state:  # spconv pickled it, and its pairs mean nothing here.
+            self._likely, self.indice_dict = None, {}
+
     def _native(self) -> tuple[Sites, SparseTensor]:
         """The sites as the indices are now, and the native tensor on them."""
         sites = find(self.indices, *self._checked_grid(), self._likely)
@@ -169,8 +223,8 @@ class SparseConvTensor:
         TORCH.check_same_device("features", features, "indices", indices)
         if not TORCH.is_integer(indices):
             raise TypeError(f"indices must hold integers, got {indices.dtype}. Use indices.int().")
-        if not 1 <= len(shape) <= 3:
-            raise ValueError(f"spatial_shape must have one to three axes, got {shape}.")
+        if not 1 <= len(shape) <= MAX_AXES:
+            raise ValueError(f"spatial_shape must have one to four axes, got {shape}.")
         if features.ndim != 2 or indices.ndim != 2 or indices.shape[1] != 1 + len(shape):
             raise ValueError(
                 f"With spatial_shape {shape}, features must be (N, C) and indices "
@@ -179,6 +233,11 @@ class SparseConvTensor:
         batch_size = checked_int("batch_size", self.batch_size, 0)
         check_batch_size(batch_size)
         return shape, batch_size
+
+
+def from_dense(x: torch.Tensor) -> SparseConvTensor:
+    """The class method, under a name that a graph's code can call."""
+    return SparseConvTensor.from_dense(x)
 
 
 def check_tensor(x: Any, ndim: int | None = None) -> None:

@@ -14,6 +14,7 @@ from ..._arrays.bridge import from_numpy as share_with_torch
 from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from .leniency import warn_of_refusal
+from .windowed import family
 
 
 class PointToVoxel:
@@ -143,8 +144,10 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return Tensor(array)
 
 
-class Point2VoxelCPU3d:
+class _Point2Voxel:
     """`PointToVoxel` over `cumm.tensorview` tensors."""
+
+    ndim: int
 
     def __init__(
         self,
@@ -154,6 +157,8 @@ class Point2VoxelCPU3d:
         max_num_voxels: int,
         max_num_points_per_voxel: int,
     ) -> None:
+        if len(vsize_xyz) != self.ndim:
+            raise ValueError(f"vsize_xyz must have {self.ndim} sizes, got {vsize_xyz}.")
         self._generator = PointToVoxel(
             vsize_xyz, coors_range_xyz, num_point_features, max_num_voxels, max_num_points_per_voxel
         )
@@ -171,3 +176,7 @@ class Point2VoxelCPU3d:
         array = points if isinstance(points, np.ndarray) else points.numpy()
         results = self._generator(share_with_torch(array, torch.device("cpu")), True, empty_mean)
         return tuple(Tensor(result.numpy()) for result in results)
+
+
+GENERATORS = family("Point2VoxelCPU", _Point2Voxel)
+globals().update(GENERATORS)  # Where pickles of release 0.1.0 look for them.

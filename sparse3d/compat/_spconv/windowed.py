@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
-from sparse3d_shared._core.checks import checked_int
+from sparse3d_shared._core.checks import MAX_AXES, checked_int
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
+from sparse3d_shared._ops.convolution import Convolution, Kind, describe
 
+from ..._arrays.framework import TORCH
 from ..._tensors import SparseTensor
 from .containers import SparseModule
 from .leniency import warn_of_refusal
-from .sites import Shape, Sites, as_3d
+from .sites import Shape, Sites, padded_axes
+from .symbolic import Leaf
 from .tensor import IndiceData, SparseConvTensor
 
 # Names every native link, so that an inverse layer follows it at stride 1 too.
@@ -30,7 +33,7 @@ class ConvAlgo(enum.Enum):
     MaskSplitImplicitGemm = 2
 
 
-class Windowed(SparseModule):
+class Windowed(SparseModule, Leaf):
     """What convolution and pooling share: sizes as lists, and the record under `indice_key`."""
 
     subm = False
@@ -44,7 +47,7 @@ class Windowed(SparseModule):
         counts: bool,
         device: Any = None,
     ) -> None:
-        self.ndim = checked_int("ndim", ndim, 1, 3)
+        self.ndim = checked_int("ndim", ndim, 1, MAX_AXES)
         self.kernel_size, self.stride, self.padding, self.dilation = (
             size_list(name, size, ndim) for name, size in zip(_SIZES, sizes, strict=True)
         )
@@ -57,7 +60,7 @@ class Windowed(SparseModule):
     @property
     def _window(self) -> KernelGeometry:
         """From the sizes as they are now, since users may assign them."""
-        stride, padding = ([1], [0]) if self.subm else (self.stride, self.padding)
+        stride, padding = ([1] * self.ndim, [0] * self.ndim) if self.subm else (self.stride, self.padding)
         named = zip(_SIZES, (self.kernel_size, stride, padding, self.dilation), strict=True)
         lists = [
             size if type(size) is list else size_list(name, size, self.ndim) for name, size in named
@@ -125,8 +128,18 @@ class Windowed(SparseModule):
 @functools.lru_cache(1024)
 def _geometry(kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> KernelGeometry:
     return KernelGeometry.strided(
-        as_3d(kernel, 1), as_3d(stride, 1), as_3d(padding, 0), as_3d(dilation, 1)
+        padded_axes(kernel, 1),
+        padded_axes(stride, 1),
+        padded_axes(padding, 0),
+        padded_axes(dilation, 1),
     )
+
+
+@functools.lru_cache(1024)
+def described(kind: Kind, geometry: KernelGeometry, takes_padding: bool = True) -> Convolution:
+    """The native layer with this geometry. Without its padding, it keeps or restores the sites."""
+    padding, axes = geometry.padding if takes_padding else None, len(geometry.kernel)
+    return describe(TORCH, kind, geometry.stride, geometry.dilation, padding, axes=axes)
 
 
 def size_list(name: str, size: Any, ndim: int) -> list[int]:
@@ -141,7 +154,7 @@ def size_list(name: str, size: Any, ndim: int) -> list[int]:
 
 
 def family(stem: str, base: type, **attributes: Any) -> dict[str, type]:
-    """The 1D, 2D and 3D classes of a layer."""
+    """The 1D to 4D classes of a layer."""
     attributes["__module__"] = base.__module__
-    classes = (type(f"{stem}{n}d", (base,), attributes | {"ndim": n}) for n in (1, 2, 3))
+    classes = (type(f"{stem}{n}d", (base,), attributes | {"ndim": n}) for n in (1, 2, 3, 4))
     return {each.__name__: each for each in classes}
