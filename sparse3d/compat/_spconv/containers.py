@@ -51,8 +51,7 @@ class SparseSequential(nn.Sequential, SparseModule):
                 if len(input.indices):
                     input = input.replace_feature(module(input.features))
             elif isinstance(input, Proxy) and not self._has_leaves_for(input.tracer):
-                features = module(recorded_call(features_in, input))
-                input = recorded_call(with_features, input, features)
+                input = with_features(input, module(features_in(input)))
             else:
                 input = module(input)
         return input
@@ -65,11 +64,15 @@ class SparseSequential(nn.Sequential, SparseModule):
 
 def features_in(x: Any) -> Any:
     """What a sequence gives a module that is not sparse."""
+    if isinstance(x, Proxy):
+        return recorded_call(features_in, x)
     return x.features if isinstance(x, SparseConvTensor) else x
 
 
 def with_features(x: Any, features: Any) -> Any:
     """What a sequence makes of that module's result."""
+    if isinstance(x, Proxy):
+        return recorded_call(with_features, x, features)
     return x.replace_feature(features) if isinstance(x, SparseConvTensor) else features
 
 

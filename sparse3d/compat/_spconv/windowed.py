@@ -60,10 +60,11 @@ class Windowed(SparseModule, Leaf):
     @property
     def _window(self) -> KernelGeometry:
         """From the sizes as they are now, since users may assign them."""
-        stride, padding = ([1] * self.ndim, [0] * self.ndim) if self.subm else (self.stride, self.padding)
+        ndim = self.ndim
+        stride, padding = ([1] * ndim, [0] * ndim) if self.subm else (self.stride, self.padding)
         named = zip(_SIZES, (self.kernel_size, stride, padding, self.dilation), strict=True)
         lists = [
-            size if type(size) is list else size_list(name, size, self.ndim) for name, size in named
+            size if type(size) is list else size_list(name, size, ndim) for name, size in named
         ]
         return _geometry(*map(tuple, lists))
 
