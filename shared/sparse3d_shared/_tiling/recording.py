@@ -49,7 +49,7 @@ class Recording:
         self.borders: list[Border] = []
         self.saw_half_precision = False
         self.input_grid: Grid = (Fraction(1),) * x._sites.axes
-        self._orders = {self.input_grid: [Order(is_sorted=False)]}
+        self._orders: dict[Grid, list[Order]] = {self.input_grid: [Order(is_sorted=False)]}
         self._input_scale = x._scale
         self._known: list[tuple[PlanArray, Grid]] = [(x._sites.coords, self.input_grid)]
         self._refused: ValueError | None = None
