@@ -59,7 +59,12 @@ def run_mlx(points: np.ndarray, feats: np.ndarray, size: float, weights: Any) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scan", nargs="?", type=Path, help="LAS, LAZ, PLY, OBJ; default: generated")
+    parser.add_argument(
+        "scan",
+        nargs="?",
+        type=Path,
+        help="LAS, LAZ, KITTI .bin, .npy, .pcd, text, PLY or OBJ; default: generated",
+    )
     parser.add_argument("--voxel-size", type=float, help="default: 1/200 of the longest side")
     options = parser.parse_args()
 

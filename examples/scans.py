@@ -1,16 +1,18 @@
 """Points for the examples: read from a file, or generated."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 _MESH_SAMPLES = 200_000
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 
 
 def read_points(path: Path) -> np.ndarray:
-    """The (N, 3) float64 positions in a LAS or LAZ scan, a point cloud, or a mesh's surface."""
+    """The (N, 3) float64 positions in a scan, a point cloud, or a mesh's surface."""
     try:
-        points = _read_scan(path) if path.suffix.lower() in (".las", ".laz") else _read_mesh(path)
+        points = _READERS.get(path.suffix.lower(), _read_mesh)(path).astype(np.float64)
     except Exception as error:  # Each reader has errors of its own.
         raise SystemExit(f"Cannot read {path}: {error}") from error
     points = points[np.isfinite(points).all(1)]
@@ -25,6 +27,55 @@ def _read_scan(path: Path) -> np.ndarray:
     return np.asarray(laspy.read(path).xyz)
 
 
+def _read_sweep(path: Path) -> np.ndarray:
+    """Rows of float32: four values in KITTI's files, and five in nuScenes's."""
+    columns = 5 if path.name.lower().endswith(".pcd.bin") else 4
+    if path.stat().st_size % (4 * columns):
+        raise ValueError(f"it must hold whole rows of {columns} float32 values, x, y and z first.")
+    return np.fromfile(path, "<f4").reshape(-1, columns)[:, :3]
+
+
+def _read_array(path: Path) -> np.ndarray:
+    array = np.load(path)
+    if array.dtype.names:
+        return np.column_stack([array[axis].ravel() for axis in "xyz"])
+    if array.ndim != 2 or array.shape[1] < 3 or array.shape[0] <= 4 < array.shape[1] // 4:
+        raise ValueError(f"it must have a row of x, y, z, ... for each point, got {array.shape}.")
+    return array[:, :3]
+
+
+def _read_pcd(path: Path) -> np.ndarray:
+    import pypcd4
+
+    cloud = pypcd4.PointCloud.from_path(path)
+    if len(points := cloud.numpy(("x", "y", "z"))) != cloud.metadata.points:
+        raise ValueError(f"it holds {len(points)} of {cloud.metadata.points} points.")
+    return points
+
+
+def _read_text(path: Path) -> np.ndarray:
+    """The columns that a header names x, y and z, or else the first three."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    lines = [line for line in text.splitlines() if line.strip(" \t,;")]
+    start = next((number for number, line in enumerate(lines) if _is_row(line)), None)
+    if start is None:
+        raise ValueError("it must be UTF-8 text with a line of x, y, z, ... for each point.")
+    first = lines[start].partition("#")[0]
+    delimiter = ";" if ";" in first else "," if "," in first else None
+    header = lines[start - 1].lower().lstrip("#/ ").split(delimiter) if start else []
+    names = [re.sub(r"[(\[].*", "", name).strip('" ') for name in header]
+    is_named = set("xyz") <= set(names) and len(names) == len(first.split(delimiter))
+    columns = [names.index(axis) for axis in "xyz"] if is_named else [0, 1, 2]
+    return np.loadtxt(lines[start:], delimiter=delimiter, usecols=columns, quotechar='"', ndmin=2)
+
+
+def _is_row(line: str) -> bool:
+    """Whether it is mostly numbers. A damaged row must give an error, and not pass for a header."""
+    fields = re.findall(r'[^\s,;"]+', line.partition("#")[0])
+    numbers = sum(bool(_NUMBER.fullmatch(field)) for field in fields)
+    return len(fields) >= 3 and 2 * numbers > len(fields)
+
+
 def _read_mesh(path: Path) -> np.ndarray:
     import trimesh
 
@@ -36,6 +87,15 @@ def _read_mesh(path: Path) -> np.ndarray:
     if len(getattr(shape, "faces", ())):
         return np.asarray(trimesh.sample.sample_surface(shape, _MESH_SAMPLES, seed=0)[0])
     return np.asarray(shape.vertices)
+
+
+_READERS = {
+    **dict.fromkeys((".las", ".laz"), _read_scan),
+    **dict.fromkeys((".txt", ".xyz", ".csv", ".pts", ".asc"), _read_text),
+    ".bin": _read_sweep,
+    ".npy": _read_array,
+    ".pcd": _read_pcd,
+}
 
 
 def generate_scene(seed: int = 0, side: float = 50) -> tuple[np.ndarray, np.ndarray]:
