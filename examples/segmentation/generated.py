@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import laspy
+import numpy as np
 
 from examples.scans import generate_scene
 from examples.segmentation import predict, train_torch
@@ -15,6 +16,11 @@ def write_tile(path: Path, seed: int, side: float = 30) -> None:
     scan = laspy.create(point_format=6)
     scan.x, scan.y, scan.z = points.T
     scan.classification = classes
+    rng = np.random.default_rng(seed)
+    scan.intensity = rng.integers(500, 1500, len(points))
+    # Pulses often pass through leaves, and seldom split elsewhere.
+    scan.number_of_returns = 1 + (rng.random(len(points)) < np.where(classes == 5, 0.5, 0.1))
+    scan.return_number = np.where(classes == 5, 1, scan.number_of_returns)
     scan.write(path)
 
 

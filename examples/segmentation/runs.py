@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import safe_open
 
-from examples.segmentation import data
+from examples.segmentation import data, las
+from examples.segmentation.survey import HEIGHTS
 
 WEIGHT_DECAY = 0.01
+MAX_VOXELS = 1_600_000  # In one call of the model, when it classifies.
+# What a run that does not store an option was trained with.
+_UNSTORED = {"heights": json.dumps("lowest")}
 # From a tile's voxels to each voxel's class.
 Classifier = Callable[[data.Voxels], np.ndarray]
 
@@ -23,20 +28,33 @@ def parse_options(description: str | None, arguments: list[str] | None) -> argpa
     parser.add_argument("tiles", type=Path, help="a folder of classified LAS or LAZ tiles")
     parser.add_argument("out", type=Path, help="the run's folder; a run found there is resumed")
     parser.add_argument("--hold-out", nargs="+", help="parts of tile names; default: the last tile")
-    parser.add_argument("--steps", type=_positive(int), default=300)
+    parser.add_argument("--steps", type=positive(int), default=300)
+    parser.add_argument("--batch-size", type=positive(int), default=2, help="tiles, over all ranks")
+    parser.add_argument("--voxel-size", type=positive(float), default=0.5, help="metres")
+    parser.add_argument("--widths", type=positive(int), nargs="+", default=[16, 32, 48, 64])
+    parser.add_argument("--learning-rate", type=positive(float), default=0.01)
+    parser.add_argument("--save-every", type=positive(int), default=25, help="steps")
+    parser.add_argument("--unit", choices=las.UNITS, help="of x, y and z; default: each header's")
     parser.add_argument(
-        "--batch-size", type=_positive(int), default=2, help="tiles, over all ranks"
+        "--heights",
+        choices=HEIGHTS,
+        help="measure them from the ground below (default), or from the tile's lowest ground",
     )
-    parser.add_argument("--voxel-size", type=_positive(float), default=0.5, help="metres")
-    parser.add_argument("--widths", type=_positive(int), nargs="+", default=[16, 32, 48, 64])
-    parser.add_argument("--learning-rate", type=_positive(float), default=0.01)
-    parser.add_argument("--save-every", type=_positive(int), default=25, help="steps")
     options = parser.parse_args(arguments)
     options.out.mkdir(parents=True, exist_ok=True)
+    model = options.out / "model.safetensors"
+    if options.heights is None and model.exists() and any(options.out.glob("progress-*")):
+        with resuming(model):
+            options.heights = stored_options(model)["heights"]
+    options.heights = options.heights or "terrain"
     return options
 
 
-def _positive(kind: type) -> Callable[[str], Any]:
+def read_tiles(options: argparse.Namespace) -> tuple[list[data.Tile], list[data.Tile]]:
+    return data.read_folder(options.tiles, options.hold_out, options.heights, options.unit)
+
+
+def positive(kind: type) -> Callable[[str], Any]:
     def positive_number(text: str) -> Any:
         if not kind(text) > 0:
             raise ValueError(text)
@@ -47,7 +65,15 @@ def _positive(kind: type) -> Callable[[str], Any]:
 
 def model_metadata(options: argparse.Namespace) -> dict[str, str]:
     """What a predictor needs to rebuild the model, and what a resumed run must repeat."""
-    return {key: json.dumps(getattr(options, key)) for key in ("widths", "voxel_size", "hold_out")}
+    keys = "widths", "voxel_size", "hold_out", "heights"
+    return {key: json.dumps(getattr(options, key)) for key in keys}
+
+
+def stored_options(model: Path) -> dict[str, Any]:
+    """The widths and heights that a model was trained with."""
+    with safe_open(model, "numpy") as file:
+        stored = _UNSTORED | file.metadata()
+    return {key: json.loads(stored[key]) for key in ("widths", "heights")}
 
 
 @contextmanager
@@ -61,6 +87,7 @@ def resuming(progress: Path) -> Iterator[None]:
 
 
 def check_resumable(stored: dict[str, str], options: argparse.Namespace) -> None:
+    stored = _UNSTORED | stored
     for key, value in model_metadata(options).items():
         if stored[key] != value:
             raise SystemExit(
@@ -80,9 +107,9 @@ def is_saving_step(options: argparse.Namespace, done: int) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
     """A draft that becomes `path` once whole, so an interruption leaves the old file."""
-    draft = path.with_name(f".draft-{os.getpid()}-{path.name}")
+    draft = path.with_name(f".draft-{os.getpid()}-{path.name}{suffix}")
     try:
         yield draft
         os.replace(draft, path)

@@ -10,19 +10,27 @@ from mlx.utils import tree_flatten, tree_unflatten
 from tqdm import trange
 
 from examples.segmentation import data, runs
-from sparse3d_mlx import MlxSparseTensor, MlxSparseUNet, checkpoint
+from sparse3d_mlx import MlxSparseTensor, MlxSparseUNet, checkpoint, mlx_apply_in_tiles
 
 
 def build_model(widths: list[int]) -> MlxSparseUNet:
     return MlxSparseUNet(data.FEATURES, len(data.CLASSES), widths)
 
 
+def as_tensor(voxels: data.Voxels) -> MlxSparseTensor:
+    return MlxSparseTensor(mx.array(voxels.feats), mx.array(voxels.coords))
+
+
 def logits(model: nn.Module, voxels: data.Voxels) -> mx.array:
-    return model(MlxSparseTensor(mx.array(voxels.feats), mx.array(voxels.coords))).feats
+    return model(as_tensor(voxels)).feats
 
 
-def classifier(model: nn.Module) -> runs.Classifier:
-    return lambda voxels: np.array(logits(model.eval(), voxels).argmax(1))
+def classifier(model: nn.Module, max_voxels: int = runs.MAX_VOXELS) -> runs.Classifier:
+    def classify(voxels: data.Voxels) -> np.ndarray:
+        out = mlx_apply_in_tiles(model.eval(), as_tensor(voxels), max_voxels)
+        return np.array(out.feats.argmax(1))
+
+    return classify
 
 
 def loss_of(model: nn.Module, tiles: list[data.Tile], voxel_size: float) -> mx.array:
@@ -43,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
         runs.parse_options(__doc__, arguments),
         mx.distributed.init().rank() == 0,
     )
-    tiles, held_out = data.read_folder(options.tiles, options.hold_out)
+    tiles, held_out = runs.read_tiles(options)
     mx.random.seed(0)
     model = build_model(options.widths)
     optimizer = optimizers.AdamW(0.0, weight_decay=runs.WEIGHT_DECAY, bias_correction=True)

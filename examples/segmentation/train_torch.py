@@ -9,22 +9,27 @@ from torch import distributed
 from tqdm import trange
 
 from examples.segmentation import data, runs
-from sparse3d import SparseTensor, SparseUNet, checkpoint
+from sparse3d import SparseTensor, SparseUNet, apply_in_tiles, checkpoint
 
 
 def build_model(widths: list[int]) -> SparseUNet:
     return SparseUNet(data.FEATURES, len(data.CLASSES), widths)
 
 
-def logits(model: torch.nn.Module, voxels: data.Voxels) -> torch.Tensor:
+def as_tensor(model: torch.nn.Module, voxels: data.Voxels) -> SparseTensor:
     x = SparseTensor(torch.from_numpy(voxels.feats), torch.from_numpy(voxels.coords))
-    return model(x.to(next(model.parameters()).device)).feats
+    return x.to(next(model.parameters()).device)
 
 
-def classifier(model: torch.nn.Module) -> runs.Classifier:
-    @torch.no_grad()
+def logits(model: torch.nn.Module, voxels: data.Voxels) -> torch.Tensor:
+    return model(as_tensor(model, voxels)).feats
+
+
+def classifier(model: torch.nn.Module, max_voxels: int = runs.MAX_VOXELS) -> runs.Classifier:
     def classify(voxels: data.Voxels) -> np.ndarray:
-        return logits(model.eval(), voxels).argmax(1).cpu().numpy()
+        # Only the first rank classifies, so it cannot share the pieces.
+        out = apply_in_tiles(model.eval(), as_tensor(model, voxels), max_voxels, distributed=False)
+        return out.feats.argmax(1).cpu().numpy()
 
     return classify
 
@@ -42,7 +47,7 @@ def loss_of(model: torch.nn.Module, tiles: list[data.Tile], voxel_size: float) -
 
 
 def train(options: argparse.Namespace, device: torch.device, is_first_rank: bool) -> None:
-    tiles, held_out = data.read_folder(options.tiles, options.hold_out)
+    tiles, held_out = runs.read_tiles(options)
     torch.manual_seed(0)
     model = build_model(options.widths).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=runs.WEIGHT_DECAY)

@@ -27,6 +27,7 @@ EXPECTED_ROWS = {
     "layers": (LAYER, "| tiny | Upsample |"),
     "adapters": (NETWORK, "| Detector | tiny | Inference |"),
     "networks": (NETWORK, "| Training step | Sites |"),
+    "tiles": ("--widths 4 --voxels 2000 --max-voxels 1200", "| tiny |"),
     "training": (NETWORK, "| tiny | PyTorch |"),
 }
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
