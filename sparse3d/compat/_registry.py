@@ -19,6 +19,8 @@ class Adapter(NamedTuple):
 
 ADAPTERS = {
     "trellis2": Adapter(("trellis2", "flex_gemm")),
+    "o_voxel": Adapter(("o_voxel",), real_serves=("cuda",)),
+    "cumesh": Adapter(("cumesh",), real_serves=("cuda",)),
     "trellis": Adapter(("trellis",)),
     "spconv": Adapter(("spconv", "cumm")),
     "torch_scatter": Adapter(("torch_scatter",), real_serves=("cpu", "cuda")),

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from benchmarks.networks import ADAPTER as spconv
-from sparse3d.compat import _flex_gemm, install
+from sparse3d.compat import install
+from sparse3d.compat._trellis2 import flex_gemm
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 from sparse3d_shared._geometry.sites import SiteSet
 from support.adapting import random_coords
@@ -50,7 +51,7 @@ def on_trellis(library):
 
 def on_flex_gemm(feats, coords, cache):
     weight = torch.ones(2, 3, 3, 3, 2, requires_grad=True)
-    return _flex_gemm.sparse_submanifold_conv3d(feats, coords, (2, 2, *SHAPE), weight, None, cache)
+    return flex_gemm.sparse_submanifold_conv3d(feats, coords, (2, 2, *SHAPE), weight, None, cache)
 
 
 def with_duplicates(step):

@@ -15,8 +15,9 @@ import sparse3d as s
 from benchmarks.networks import ADAPTER as spconv
 from sparse3d import SparseTensor
 from sparse3d._autograd.products import multiply_untracked
-from sparse3d.compat import _flex_gemm, _trellis, _trellis_convolution
+from sparse3d.compat import _trellis, _trellis_convolution
 from sparse3d.compat._spconv.voxels import PointToVoxel
+from sparse3d.compat._trellis2.flex_gemm import sparse_submanifold_conv3d
 from sparse3d_shared._core.cache import Cache
 from support.adapting import random_coords
 
@@ -65,7 +66,7 @@ def trellis_conv(**kwargs):
 
 
 def flex_gemm(x, layer):
-    return _flex_gemm.sparse_submanifold_conv3d(x.feats, x.coords, (2, WIDTH), layer.weight)[0]
+    return sparse_submanifold_conv3d(x.feats, x.coords, (2, WIDTH), layer.weight)[0]
 
 
 TRACEABLE = {

@@ -26,11 +26,11 @@ class MeshGrid:
     @classmethod
     def checked(cls, origin: Any, voxel_size: Any, grid_size: Any) -> "MeshGrid":
         lengths = _point_grid(voxel_size, origin)
-        return cls(lengths.origin, lengths.voxel_size, _checked_grid_size(grid_size))
+        return cls(lengths.origin, lengths.voxel_size, checked_grid_size(grid_size))
 
     @classmethod
     def dividing(cls, bounds: Any, grid_size: Any) -> "MeshGrid":
-        (low, high), sizes = checked_bounds(bounds, 3), _checked_grid_size(grid_size)
+        (low, high), sizes = checked_bounds(bounds, 3), checked_grid_size(grid_size)
         return cls.checked(low, (high - low) / sizes, sizes)
 
     @classmethod
@@ -51,7 +51,7 @@ class MeshGrid:
         low, high = np.array(HOST.column_bounds(points)) if len(points) else np.zeros((2, 3))
         # Half a voxel to spare on each side keeps the outermost faces within the grid.
         if voxel_size is None:
-            sizes = np.array(_checked_grid_size(grid_size, minimum=2))
+            sizes = np.array(checked_grid_size(grid_size, minimum=2))
             lengths = np.full(3, ((high - low) / (sizes - 1)).max() or 1.0)
         else:
             lengths = _point_grid(voxel_size, 0).voxel_size
@@ -78,5 +78,5 @@ def _point_grid(voxel_size: Any, origin: Any, bounds: Any = None) -> PointGrid:
     return PointGrid.checked(voxel_size, origin, checked_scale(1, 3), bounds)
 
 
-def _checked_grid_size(grid_size: Any, minimum: int = 1) -> Sizes:
+def checked_grid_size(grid_size: Any, minimum: int = 1) -> Sizes:
     return checked_sizes("grid_size", grid_size, 3, minimum, MAX_GRID_SIZE)

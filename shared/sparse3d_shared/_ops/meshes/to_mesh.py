@@ -55,8 +55,9 @@ def voxels_to_mesh(
 
     lengths = np.array([grid.voxel_size, grid.origin], f"float{8 * offsets.itemsize}")
     voxel_size, origin = framework.from_plan(lengths, like)
-    corners = framework.astype(framework.from_plan(cells, like), offsets.dtype)
-    vertices = (corners + offsets) * voxel_size + origin
+    vertices = framework.astype(framework.from_plan(cells, like), offsets.dtype) + offsets
+    vertices *= voxel_size
+    vertices += origin
     if len(quads) == 0:
         return vertices, framework.from_plan(ops.full((0, 3), 0, "int32"), like)
 

@@ -8,8 +8,8 @@ import torch
 
 import sparse3d
 
-from ._importer import Modules, named, setter
-from ._trellis_modules import natives
+from .._importer import Modules, named, setter
+from .._trellis_modules import natives
 
 
 def sparse_submanifold_conv3d(

@@ -1,18 +1,26 @@
-"""`trellis2.modules.sparse`. The native layers follow it, so little is added."""
+"""`trellis2.modules.sparse`, which the native layers follow, and what its pipeline imports."""
 
 import os
+import sys
+
+import torch
 
 import sparse3d
 from sparse3d_shared._core.naming import publish
 
-from .. import transformer
-from ._flex_gemm import flex_gemm_modules
-from ._importer import Modules, named, setter, under
-from ._trellis_convolution import ByBackend
-from ._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
+from ... import transformer
+from .. import _cumesh, _o_voxel
+from .._importer import ORIGIN, Modules, find_with, named, other_finders, setter, under
+from .._redirect.patching import Target
+from .._trellis_convolution import ByBackend
+from .._trellis_modules import attention_setting, chosen, common_modules, natives, with_packages
+from .flex_gemm import flex_gemm_modules
+from .pipeline import ADJUSTMENTS
 
 _PACKAGE = "trellis2.modules.sparse"
 _CONFIG = f"{_PACKAGE}.config"
+
+AFTER_IMPORT = ADJUSTMENTS
 
 
 class SparseConv3d(ByBackend, sparse3d.SparseConv3d):
@@ -66,4 +74,18 @@ def modules() -> Modules:
         "FLEX_GEMM_ALGO": "masked_implicit_gemm_splitk",
         "FLEX_GEMM_HASHMAP_RATIO": 2.0,
     }
-    return under(_PACKAGE, sparse) | flex_gemm_modules()
+    provided = under(_PACKAGE, sparse) | flex_gemm_modules()
+    for name, adapter in (("o_voxel", _o_voxel), ("cumesh", _cumesh)):
+        if not _real_serves(name):
+            provided |= adapter.modules()
+    return provided
+
+
+def _real_serves(package: str) -> bool:
+    """Whether the user has a real one to keep. On a GPU it can do more, such as bake textures."""
+    if sys.modules.get(package) is not None:
+        return True
+    spec = find_with(other_finders(), package, None)
+    if spec is None or spec.origin in (None, ORIGIN):
+        return False
+    return not Target.is_active and torch.cuda.device_count() > 0
