@@ -26,5 +26,6 @@ ADAPTERS = {
     "torch_cluster": Adapter(("torch_cluster",), real_serves=("cpu", "cuda")),
     "flash_attn": Adapter(("flash_attn",), real_serves=("cuda",)),
     "pointops": Adapter(("pointops",), real_serves=("cuda",)),
+    "pointnet2": Adapter(("pointnet2",), real_serves=("cuda",)),
     "pcdet": Adapter(("pcdet",), real_serves=("cuda",)),
 }
