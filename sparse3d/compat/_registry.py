@@ -23,9 +23,11 @@ ADAPTERS = {
     "cumesh": Adapter(("cumesh",), real_serves=("cuda",)),
     "trellis": Adapter(("trellis",)),
     "spconv": Adapter(("spconv", "cumm")),
+    "minkowski": Adapter(("MinkowskiEngine", "MinkowskiEngineBackend")),
     "torch_scatter": Adapter(("torch_scatter",), real_serves=("cpu", "cuda")),
     "torch_cluster": Adapter(("torch_cluster",), real_serves=("cpu", "cuda")),
     "flash_attn": Adapter(("flash_attn",), real_serves=("cuda",)),
     "pointops": Adapter(("pointops",), real_serves=("cuda",)),
+    "pointnet2": Adapter(("pointnet2",), real_serves=("cuda",)),
     "pcdet": Adapter(("pcdet",), real_serves=("cuda",)),
 }
