@@ -32,6 +32,7 @@ nav:
   - Manual:
       - tensors.md
       - points.md
+      - meshes.md
       - convolution.md
       - dimensions.md
       - layers.md
