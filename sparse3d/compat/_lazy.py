@@ -40,7 +40,7 @@ class _FirstImports(MetaPathFinder, Loader):
         name = module.__name__
         del sys.modules[name]  # The import returns whatever takes its place.
         self.steps.pop(name, lambda: None)()
-        importlib.import_module(name)
+        __import__(name)
 
     def find_distributions(self, context: Any = None) -> list[Any]:
         return distribution_of(context, self.steps)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import importlib.util
 import json
 import pickle
 import sys
@@ -362,3 +363,21 @@ def test_spconv_s_fused_activation_applies():
     expected = layer(x).feats.sigmoid()
     layer.conv.act_type = Activation.Sigmoid
     assert_close(layer(x).feats, expected)
+
+
+def test_the_mesh_extractor_gets_its_check_without_kaolin():
+    install("trellis")
+    check, x = importlib.import_module("kaolin.utils.testing").check_tensor, torch.ones(4, 3)
+    assert check(x, (None, 3), torch.float32, "cpu") and not check(x, (4,), throw=False)
+    with pytest.raises(ValueError, match=r"shape \(None, 8\), got \(4, 3\)"):
+        check(x, (None, 8))
+    for wrong in ({"dtype": torch.int64}, {"device": "cuda"}):
+        with pytest.raises(TypeError):
+            check(x, **wrong)
+
+
+def test_a_real_kaolin_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "kaolin.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    install("trellis")
+    assert importlib.util.find_spec("kaolin").origin == str(tmp_path / "kaolin.py")
