@@ -54,6 +54,7 @@ nav:
       - apple.md
       - performance.md
   - Migrating:
+      - migrating/run.md
       - migrating/spconv.md
       - migrating/trellis2.md
       - migrating/trellis.md

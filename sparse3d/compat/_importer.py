@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from ._registry import ADAPTERS
+from ._metadata import distributions
 
 # Each module's contents, by its dotted name.
 Modules = dict[str, dict[str, Any]]
@@ -66,29 +66,6 @@ def find_with(
     return next(filter(None, specs), None)
 
 
-def distribution_of(context: Any, names: Iterable[str]) -> list[Any]:
-    """What `importlib.metadata` finds for one of these modules.
-
-    A helper package has none: libraries such as transformers would take it for complete.
-    """
-    wanted = (getattr(context, "name", None) or "").lower()
-    ours = {name for each in ADAPTERS.values() if not each.real_serves for name in each.triggers}
-    name = next((name for name in ours.intersection(names) if name.lower() == wanted), None)
-    version = name and getattr(importlib.import_module(name), "__version__", None)
-    if not version:
-        return []
-    from importlib.metadata import Distribution
-
-    class Provided(Distribution):
-        def read_text(self, filename: str) -> str | None:
-            return f"Name: {name}\nVersion: {version}\n" if filename == "METADATA" else None
-
-        def locate_file(self, path: Any) -> NoReturn:
-            raise NotImplementedError(f"sparse3d provides {name}, so it has no files.")
-
-    return [Provided()]
-
-
 class _Finder(MetaPathFinder):
     """Marks our entries in `sys.meta_path`."""
 
@@ -113,7 +90,7 @@ class _Adapters(_Tables):
         self.versions: dict[str, str | None] = {}
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        return distribution_of(context, self.modules)
+        return distributions(context, self.modules)
 
     def exec_module(self, module: ModuleType) -> None:
         package, contents = module.__name__, self.modules[module.__name__]

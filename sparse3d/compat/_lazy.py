@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ._importer import ORIGIN, Modules, after_import, distribution_of, find_with, roots
+from ._importer import ORIGIN, Modules, after_import, find_with, roots
+from ._metadata import distributions
 from ._registry import ADAPTERS
 from ._report import Report
 
@@ -43,7 +44,10 @@ class _FirstImports(MetaPathFinder, Loader):
         __import__(name)
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        return distribution_of(context, self.steps)
+        # A real helper package may yet be kept, so it answers for itself.
+        helpers = [name for each in ADAPTERS.values() if each.real_serves for name in each.triggers]
+        real = set(filter(PathFinder.find_spec, helpers))
+        return distributions(context, self.steps.keys() - real)
 
 
 _FIRST = _FirstImports()

@@ -1,6 +1,7 @@
 """Provided modules behave as modules do, and say what they lack."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import sys
@@ -74,6 +75,16 @@ def test_an_absent_host_is_named():
     install("trellis")
     with pytest.raises(ModuleNotFoundError, match="trellis itself, which is not on sys.path"):
         importlib.import_module("trellis.models")
+
+
+def test_metadata_does_not_call_a_helper_complete():
+    install("minkowski"), install("pointops")
+    version = importlib.import_module("MinkowskiEngine").__version__
+    assert importlib.metadata.version("MinkowskiEngine") == version
+    with pytest.raises(importlib.metadata.PackageNotFoundError):
+        importlib.metadata.version("pointops")
+    (owner,) = importlib.metadata.packages_distributions()["pointops"]
+    assert importlib.metadata.version(owner) == "0"
 
 
 def test_versions(monkeypatch):

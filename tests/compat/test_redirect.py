@@ -144,6 +144,8 @@ def test_random_numbers(on_cpu):
     state = torch.cuda.get_rng_state()
     assert torch.equal(torch.rand(3, device="cuda"), expected)
     torch.cuda.set_rng_state(state)
+    with torch.random.fork_rng(devices=[0]):
+        torch.rand(3, device="cuda")
     assert torch.equal(torch.rand(3, device="cuda"), expected)
 
 

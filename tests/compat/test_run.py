@@ -96,10 +96,27 @@ def test_ranks_that_ask_for_nccl_share_their_gradients(python, tmp_path):
             torch.multiprocessing.start_processes(work, nprocs=2, start_method="forkserver")
     """
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    arguments = "-m", "sparse3d", "run", "--device", "cpu", "job.py", tmp_path / "store"
+    arguments = *CONSOLE, "run", "--device", "cpu", "job.py", tmp_path / "store"
     variables = {"CUDA_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": loopback}
     done = python(*arguments, files={"job.py": script}, **variables)
     assert (done.returncode, done.stdout) == (0, "1.5 1.5 "), done.stderr
+
+
+def test_a_real_helper_is_kept_only_if_it_serves(python):
+    script = """
+        import sparse3d, spconv, torch_scatter, flash_attn, torch_cluster, pointops, torchsparse
+        modules = spconv, torch_scatter, flash_attn, torch_cluster, pointops
+        print([each.__name__ for each in modules if hasattr(each, "REAL")], torchsparse.__version__)
+        raise KeyError
+    """
+    files = {f"site/{name}.py": "REAL = 1" for name in ("spconv", "torch_scatter", "flash_attn")}
+    files |= {"site/torch_cluster.py": "REAL = 1; raise OSError('undefined symbol')"}
+    options = "--device", "cpu", "--torchsparse", "1.4"
+    done = python("-m", "sparse3d", "run", *options, "job.py", files=files | {"job.py": script})
+    assert done.stdout.startswith("['torch_scatter'] 1.4"), done.stderr
+    lines = done.stderr.splitlines()
+    assert lines[0].endswith("torch_cluster, pointops, torchsparse 1.4; redirected CUDA to cpu")
+    assert "torch_scatter" not in lines[0] and lines[-1] == "KeyError"
 
 
 def test_a_command_on_the_path(python, tmp_path):

@@ -26,6 +26,7 @@ EXPECTED_ROWS = {
     "latency": ("", "| Of a later process |"),
     "layers": (LAYER, "| tiny | Upsample |"),
     "adapters": (NETWORK, "| Detector | tiny | Inference |"),
+    "redirect": (NETWORK, "| Detector | tiny | Inference |"),
     "networks": (NETWORK, "| Training step | Sites |"),
     "training": (NETWORK, "| tiny | PyTorch |"),
 }

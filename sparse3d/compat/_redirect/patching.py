@@ -41,7 +41,7 @@ class Function:
     """
 
     def __init__(self, owner: Any, name: str) -> None:
-        self.original = getattr(owner, name)
+        self.original = self.__wrapped__ = getattr(owner, name)
         self.__doc__, self.__name__ = self.original.__doc__, name
         is_method = isinstance(owner, type)
         self.__module__ = owner.__module__ if is_method else owner.__name__

@@ -200,6 +200,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _allocated(name) for name in _MEMORY.split()},
     **dict.fromkeys(_IDLE.split(), _nothing),
 }
+# PyTorch calls these on the program's behalf, as in `fork_rng(devices=[0])`.
+_FOR_EVERYONE = "get_rng_state", "set_rng_state"
 _CLASSES = {"Event": _Event, "Stream": _Stream, "device": _Stream, "device_of": _Stream}
 
 
@@ -216,7 +218,9 @@ def _for_the_program(owner: Any, name: str, stand_in: Callable[..., Any], depth:
 def patches() -> Iterator[Patch]:
     cuda, nvtx = torch.cuda, torch.cuda.nvtx
     for name, stand_in in _FUNCTIONS.items():
-        if hasattr(cuda, name):
+        if name in _FOR_EVERYONE:
+            yield cuda, name, stand_in
+        elif hasattr(cuda, name):
             yield cuda, name, _for_the_program(cuda, name, stand_in)
     for name in ("range_push", "range_pop", "mark"):
         yield nvtx, name, lambda *args, **kwargs: None
