@@ -14,7 +14,8 @@ def install(library: str, *, version: str | None = None) -> None:
 
     Args:
         library: "spconv", "minkowski", "torchsparse", "trellis" or "trellis2", or a package that
-            their models use: "torch_scatter", "flash_attn", "pcdet", "pointops", "torch_cluster".
+            their models use: "torch_scatter", "flash_attn", "torch_cluster", "pcdet", "pointops"
+            or "pointnet2".
         version: For "torchsparse", "2.1" (the default) or "1.4".
 
     Raises:

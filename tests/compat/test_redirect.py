@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -165,6 +167,21 @@ def test_mixed_precision_is_float32_on_a_cpu(on_cpu):
     assert_close((loss, layer.weight.grad), (expected, gradient))
     with torch.autocast("cpu"):
         assert layer(x).dtype == torch.bfloat16
+
+
+@given(st.lists(st.integers(-3, 40), max_size=50), st.integers(2, 30))
+def test_a_histogram_of_labels_counts_each_class(labels, classes):
+    x = torch.tensor(labels, dtype=torch.int32)
+    with redirect_cuda("cpu"):
+        counts = torch.histc(x, bins=classes, min=0, max=classes - 1)
+        assert counts.dtype == torch.int32
+        assert counts.tolist() == [labels.count(label) for label in range(classes)]
+        assert x.histc(4).tolist() == x.float().histc(4).tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loader_does_not_pin(on_cpu):
+    assert list(torch.utils.data.DataLoader([1, 2], pin_memory=True)) == [1, 2]
 
 
 def test_the_runtime(on_cpu, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import runtime, tensors, training
+from . import operators, runtime, tensors, training
 from .patching import Patch, Target
 
 _ABSENT = object()
@@ -76,7 +76,7 @@ def _checked(name: str | torch.device) -> torch.device:
 @functools.cache
 def _patches() -> list[Patch]:
     """Made once and kept, since TorchScript knows a function by its address."""
-    return [*tensors.patches(), *runtime.patches(), *training.patches()]
+    return [patch for part in (tensors, operators, runtime, training) for patch in part.patches()]
 
 
 def _update() -> None:

@@ -164,7 +164,10 @@ def _no_context(*args: Any, **kwargs: Any) -> contextlib.nullcontext:
     return contextlib.nullcontext()
 
 
-_MEMORY = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached"
+_MEMORY = """
+    memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
+    max_memory_cached
+"""
 _IDLE = """
     init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
     reset_max_memory_cached set_per_process_memory_fraction set_stream

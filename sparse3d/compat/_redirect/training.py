@@ -1,4 +1,4 @@
-"""Mixed precision, process groups and the wrappers for several cards."""
+"""Mixed precision, loaders, process groups and the wrappers for several cards."""
 
 import functools
 import inspect
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 from .patching import Patch, Target, names_cuda, redirected, redirected_type, with_arguments
 
@@ -79,6 +80,7 @@ def patches() -> Iterator[Patch]:
     yield with_arguments(torch.amp.GradScaler, "__init__", device=redirected_type)
     for name in ("custom_fwd", "custom_bwd"):
         yield with_arguments(torch.amp, name, device_type=redirected_type)
+    yield with_arguments(DataLoader, "__init__", pin_memory=lambda wanted: False)
     yield from _data_parallel()
     if dist.is_available():
         for name in ("init_process_group", "new_group"):
