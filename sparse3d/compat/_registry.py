@@ -21,6 +21,7 @@ ADAPTERS = {
     "trellis2": Adapter(("trellis2", "flex_gemm")),
     "trellis": Adapter(("trellis",)),
     "spconv": Adapter(("spconv", "cumm")),
+    "torchsparse": Adapter(("torchsparse",), versions=("2.1", "1.4")),
     "minkowski": Adapter(("MinkowskiEngine", "MinkowskiEngineBackend")),
     "torch_scatter": Adapter(("torch_scatter",), real_serves=("cpu", "cuda")),
     "torch_cluster": Adapter(("torch_cluster",), real_serves=("cpu", "cuda")),

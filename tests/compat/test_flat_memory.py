@@ -48,6 +48,20 @@ def on_trellis(library):
     return step
 
 
+def on_torchsparse(version):
+    install("torchsparse", version=version)
+    ts = importlib.import_module("torchsparse")
+    conv = ts.nn.Conv3d
+    network = nn.Sequential(conv(2, 2), conv(2, 2, 2, 2), conv(2, 2, 2, 2, transposed=True))
+
+    def step(feats, coords, previous):
+        x = ts.SparseTensor(feats, coords)
+        out = network(x)
+        return out.F, (x, out)
+
+    return step
+
+
 def on_flex_gemm(feats, coords, cache):
     weight = torch.ones(2, 3, 3, 3, 2, requires_grad=True)
     return _flex_gemm.sparse_submanifold_conv3d(feats, coords, (2, 2, *SHAPE), weight, None, cache)
@@ -64,6 +78,8 @@ LOOPS = {
     "spconv, duplicates": lambda: with_duplicates(on_spconv(nn.BatchNorm1d(2))),
     "trellis": lambda: on_trellis("trellis"),
     "trellis2": lambda: on_trellis("trellis2"),
+    "torchsparse 2.1": lambda: on_torchsparse("2.1"),
+    "torchsparse 1.4": lambda: on_torchsparse("1.4"),
     "flex_gemm": lambda: on_flex_gemm,
 }
 
