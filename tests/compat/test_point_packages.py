@@ -1,4 +1,4 @@
-"""pointops, pointnet2 and torch_cluster, which projects import whether or not a model calls them."""
+"""The packages of point operations, which projects import whether or not a model calls them."""
 
 import importlib
 
