@@ -1,7 +1,8 @@
-"""A TRELLIS.2-shaped decoder in MLX, beside a per-tap scatter-add. See docs/apple.md."""
+"""TRELLIS.2's decoder in MLX, beside a per-tap scatter-add and PyTorch. See docs/apple.md."""
 
 import argparse
 import functools
+import importlib.util
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,12 +17,20 @@ from sparse3d_shared._backends.host_search import search_on_host
 from sparse3d_shared._backends.metal.settings import DEFAULT_LIMIT
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
-from .decoder_model import WIDTHS, Convolve, Decoder, ScatterAdd, subdivisions
-from .measure import describe_machine, print_header, print_row, race
+from .decoder_model import (
+    LATENT_CHANNELS,
+    WIDTHS,
+    Convolve,
+    ScatterAdd,
+    convolving_by,
+    seeded_decoder,
+    subdivisions,
+)
+from .measure import check, describe_machine, peak_growth, print_header, print_row, race
 from .workloads import load_workloads, sphere_shell
 
 Graph = Callable[[], Sequence[mx.array]]
-MEASURES = ("counts", "memory", "maps", "time")
+MEASURES = ("counts", "memory", "maps", "time", "pytorch")
 
 
 def operation_count(graph: Graph) -> int:
@@ -81,14 +90,19 @@ class _Layer:
 class _Network:
     def __init__(self, coords: np.ndarray, dtype: mx.Dtype, narrowing: int) -> None:
         coarsest, self.masks = subdivisions(coords)
-        self.decoder = Decoder(narrowing)
-        self.decoder.set_dtype(dtype)
-        mx.eval(self.decoder.parameters())
-        feats = _random(len(coarsest), self.decoder.widths[0], dtype=dtype)
+        self.decoder = seeded_decoder(narrowing, dtype)
+        feats = _random(len(coarsest), LATENT_CHANNELS, dtype=mx.float32)
         self.x = sp.MlxSparseTensor(feats, mx.array(coarsest))
 
     def forward(self, convolve: Convolve) -> list[mx.array]:
-        return [self.decoder(self.x, self.masks, convolve).feats]
+        with convolving_by(convolve):
+            return [self.decoder(self.x, self.masks).feats]
+
+    def decode_afresh(self) -> mx.array:
+        """As a pipeline does: every map is built on the way."""
+        feats = self.decoder(sp.MlxSparseTensor(self.x.feats, self.x.coords), self.masks).feats
+        mx.eval(feats)
+        return feats
 
 
 def _rivals(run: Callable[[Convolve], list[mx.array]]) -> tuple[Graph, Graph]:
@@ -160,9 +174,42 @@ def report_time(network: _Network, rounds: int) -> None:
     with sp.use_backend("auto"):
         chosen = sp.mlx_backend_name(network.x)
     rivals = {name: functools.partial(run, ours, name) for name in (chosen, "portable")}
-    times = race(rivals | {"Scatter-add": functools.partial(run, theirs, "portable")}, rounds)
-    print_header("Decoder, s", *times)
-    print_row("Forward", *times.values())
+    rivals["Scatter-add"] = functools.partial(run, theirs, "portable")
+    times = race(rivals, rounds)
+    print_header("Decoder", *times)
+    print_row("Forward, s", *times.values())
+    peaks = [_peak_megabytes(rival) for rival in rivals.values()]
+    print_row("MLX's peak beyond the weights, MB", *peaks)
+
+
+def _peak_megabytes(run: Callable[[], object]) -> float:
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    run()
+    return (mx.get_peak_memory() - before) / 1e6
+
+
+def report_pytorch(network: _Network, rounds: int) -> None:
+    """Both frameworks on the CPU, reading the same weights in memory."""
+    from .decoder_torch import decoding_in_pytorch
+
+    rivals: dict[str, Callable[[], object]] = {
+        "MLX": network.decode_afresh,
+        "PyTorch": decoding_in_pytorch(network.decoder, network.x, network.masks),
+    }
+    # Half precision rounds after each of 40 blocks, and not at the same steps in both.
+    tolerance = max(1e-4, 50 * mx.finfo(network.decoder.dtype).eps)
+    check("The decoder", rivals["MLX"](), rivals["PyTorch"](), tolerance)
+    times = race(rivals, rounds)
+    print_header(f"Decoder on the CPU, to {int(network.masks[-1].sum())} voxels", *rivals, "Ratio")
+    print_row("Forward with its maps, s", *times.values(), times["MLX"] / times["PyTorch"])
+    growths = []
+    for run in rivals.values():
+        mx.clear_cache()
+        growth = peak_growth(run)
+        growths.append(None if growth is None else growth / 1e6)
+    print_row("Peak resident memory beyond the weights, MB", *growths, None)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -199,6 +246,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         report_maps(options.map_resolution, options.rounds)
     if "time" in options.measures:
         report_time(_Network(surface, dtype, options.narrow), options.rounds)
+    if "pytorch" in options.measures:
+        if importlib.util.find_spec("torch") is None:
+            print("\nPyTorch is not installed, so the decoder is not compared with it.")
+            return
+        with mx.stream(mx.cpu):
+            report_pytorch(_Network(surface, dtype, options.narrow), options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
-"""A decoder shaped like TRELLIS.2's, in MLX, and the convolution that its Mac ports use."""
+"""TRELLIS.2's decoder in MLX with seeded weights, and the convolution that its Mac ports use."""
 
 from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
 
 import sparse3d_mlx as sp
+from sparse3d_mlx.trellis2 import MlxSparseUnetVaeDecoder
 
 WIDTHS, BLOCKS = (1024, 512, 256, 128, 64), (4, 16, 8, 4)
+LATENT_CHANNELS, OUT_CHANNELS = 32, 6
 _CHILD_OFFSETS = np.array([(0, n & 1, n >> 1 & 1, n >> 2) for n in range(8)], np.int32)
 
 Convolve = Callable[[sp.MlxSparseTensor, mx.array, mx.array], sp.MlxSparseTensor]
@@ -33,59 +37,36 @@ def subdivisions(coords: np.ndarray) -> tuple[np.ndarray, list[mx.array]]:
     return coarsest, masks
 
 
-class Decoder(nn.Module):
-    """At each level, ConvNeXt-style blocks and then a residual channel-to-spatial block."""
-
-    def __init__(self, narrowing: int) -> None:
-        super().__init__()
-        self.widths = [width // narrowing for width in WIDTHS]
-        self.blocks = [
-            [_ConvNext(width) for _ in range(count)]
-            for width, count in zip(self.widths, BLOCKS, strict=False)
-        ]
-        self.ups = [_Up(width) for width in self.widths[:-1]]
-
-    def __call__(
-        self, x: sp.MlxSparseTensor, masks: list[mx.array], convolve: Convolve
-    ) -> sp.MlxSparseTensor:
-        for blocks, up, mask in zip(self.blocks, self.ups, masks, strict=True):
-            for block in blocks:
-                x = block(x, convolve)
-            x = up(x, mask, convolve)
-        return x
-
-
-class _ConvNext(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.conv = sp.MlxSparseConv3d(width, width, 3)
-        self.rest = nn.Sequential(
-            sp.MlxSparseLayerNorm(width),
-            sp.MlxSparseLinear(width, 4 * width),
-            sp.MlxSparseSiLU(),
-            sp.MlxSparseLinear(4 * width, width),
-        )
-
-    def __call__(self, x: sp.MlxSparseTensor, convolve: Convolve) -> sp.MlxSparseTensor:
-        return x + self.rest(convolve(x, self.conv["weight"], self.conv["bias"]))
+def seeded_decoder(narrowing: int, dtype: mx.Dtype) -> MlxSparseUnetVaeDecoder:
+    """The texture decoder. It has the shape decoder's blocks, and can be led to given sites."""
+    mx.random.seed(0)
+    decoder = MlxSparseUnetVaeDecoder(
+        OUT_CHANNELS,
+        [width // narrowing for width in WIDTHS],
+        LATENT_CHANNELS,
+        [*BLOCKS, 0],
+        ["SparseConvNeXtBlock3d"] * len(WIDTHS),
+        ["SparseResBlockC2S3d"] * len(BLOCKS),
+        [{}] * len(WIDTHS),
+        pred_subdiv=False,
+    )
+    for layer in decoder.modules():
+        if isinstance(layer, (nn.Linear, sp.MlxSparseConv3d)):  # Some would start as zeros.
+            bound = layer.weight[0].size ** -0.5
+            layer.apply(lambda old, bound=bound: mx.random.uniform(-bound, bound, old.shape))
+    decoder.convert_to(dtype)
+    for layer in reversed(decoder.modules()):  # One at a time, to bound the memory.
+        mx.eval(layer.parameters())
+    return decoder.eval()
 
 
-class _Up(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.before = nn.Sequential(sp.MlxSparseLayerNorm(width), sp.MlxSparseSiLU())
-        self.coarse = sp.MlxSparseConv3d(width, 8 * (width // 2), 3)
-        self.to_space = sp.MlxSparseChannel2Spatial(2)
-        self.between = nn.Sequential(sp.MlxSparseLayerNorm(width // 2), sp.MlxSparseSiLU())
-        self.fine = sp.MlxSparseConv3d(width // 2, width // 2, 3)
+def convolving_by(convolve: Convolve) -> Any:
+    """A context in which every convolution layer calls this function."""
 
-    def __call__(
-        self, x: sp.MlxSparseTensor, mask: mx.array, convolve: Convolve
-    ) -> sp.MlxSparseTensor:
-        y = convolve(self.before(x), self.coarse["weight"], self.coarse["bias"])
-        y = self.between(self.to_space(y, mask))
-        y = convolve(y, self.fine["weight"], self.fine["bias"])
-        return y + mx.repeat(self.to_space(x, mask).feats, 4, axis=1)
+    def instead(x: sp.MlxSparseTensor, weight: mx.array, bias: mx.array, *_: Any) -> Any:
+        return convolve(x, weight, bias)
+
+    return mock.patch.object(sp.MlxSparseConv3d, "_convolve", staticmethod(instead))
 
 
 class ScatterAdd:

@@ -7,6 +7,7 @@ from . import checkpoint as checkpoint
 from . import convert as convert
 from . import data as data
 from . import transformer as transformer
+from . import trellis2 as trellis2
 from ._attention import (
     MlxSparseMultiHeadAttention,
     MlxSparseMultiHeadRMSNorm,

@@ -6,6 +6,8 @@ from ._fusion.layer import fused_convolution
 from ._fusion.model import blank_fused_model
 from ._parts import _SiLU as SiLU
 from ._pointwise import Linear, QQLinear, QuantizedLinear
+from .trellis2._layers import UnquantizedLinear
+from .trellis2._structure import ResBlock3d, UpsampleBlock3d
 
 __all__ = [
     "BatchNorm",
@@ -13,7 +15,10 @@ __all__ = [
     "Linear",
     "QQLinear",
     "QuantizedLinear",
+    "ResBlock3d",
     "SiLU",
+    "UnquantizedLinear",
+    "UpsampleBlock3d",
     "blank_fused_model",
     "fused_convolution",
 ]

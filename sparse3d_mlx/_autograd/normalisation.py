@@ -29,8 +29,8 @@ def run_kernels(call: Normalisation, operands: Sequence[mx.array]) -> mx.array:
             return by_formula(grad, out, *operands)
         return kernels.backward(grad, out, operands, [True] * count)
 
-    backward = _like(by_kernels, by_formula)
-    forward = _like(lambda *o: [kernels.forward(*o)], lambda *o: [call.formula(*o)])
+    backward = differentiable_like(by_kernels, by_formula)
+    forward = differentiable_like(lambda *o: [kernels.forward(*o)], lambda *o: [call.formula(*o)])
     # `out` only gates, so it has no gradient.
     forward.vjp(
         lambda primals, grads, outs: backward(grads[0], mx.stop_gradient(outs[0]), *primals)
@@ -38,7 +38,7 @@ def run_kernels(call: Normalisation, operands: Sequence[mx.array]) -> mx.array:
     return cast(mx.array, forward(*operands)[0])
 
 
-def _like(host_code: _Function, formula: _Function) -> Any:
+def differentiable_like(host_code: _Function, formula: _Function) -> Any:
     """`host_code`, with the derivatives of a formula that gives the same values."""
     function = mx.custom_function(host_code)
 

@@ -111,12 +111,10 @@ def linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array
 
     if feats.size == 0 or weight.size == 0 or not MLX.is_floating(feats):
         return plain(feats, weight, bias)
-    if (backend := _backend_for_linear(feats, weight, bias)) is not None:
+    if (backend := backend_for_linear(feats, weight, bias)) is not None:
         rows, (outputs, inputs) = feats.reshape(-1, feats.shape[-1]), weight.shape
-        itself = np.arange(len(rows), dtype=np.int32)[:, None]
-        table = NeighbourTable(HOST, itself, len(rows), symmetric=True)
         grouped = weight.reshape(1, outputs, 1, inputs)
-        out = gather_multiply(rows, grouped, bias, NeighbourMap(table), backend)
+        out = gather_multiply(rows, grouped, bias, each_row_alone(len(rows)), backend)
         return out.reshape(*feats.shape[:-1], outputs)
     product = mx.custom_function(plain)
 
@@ -134,7 +132,13 @@ def linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array
     return cast(mx.array, product(feats, weight) if bias is None else product(feats, weight, bias))
 
 
-def _backend_for_linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> Backend | None:
+def each_row_alone(rows: int) -> NeighbourMap:
+    """The map over which a convolution is a linear layer."""
+    itself = np.arange(rows, dtype=np.int32)[:, None]
+    return NeighbourMap(NeighbourTable(HOST, itself, rows, symmetric=True))
+
+
+def backend_for_linear(feats: mx.array, weight: mx.array, bias: mx.array | None) -> Backend | None:
     """Without Apple's Accelerate, MLX multiplies matrices far slower than a convolution's tiles."""
     is_suited = (
         sys.platform != "darwin"

@@ -137,10 +137,10 @@ def test_the_decoder_ends_on_its_sites_and_agrees_with_the_baseline(fe):
     mx.random.seed(0)
     coords = sphere_shell(20)
     network = decoder._Network(coords, mx.float32, 16)
-    ours, theirs = (
-        network.decoder(network.x, network.masks, convolve)
-        for convolve in (fe.sparse_conv3d, decoder_model.ScatterAdd())
-    )
+    ours = network.decoder(network.x, network.masks)
+    with decoder_model.convolving_by(baseline := decoder_model.ScatterAdd()):
+        theirs = network.decoder(network.x, network.masks)
+    assert len(coords) in baseline._pairs
     np.testing.assert_array_equal(np.unique(fe.numpy(ours.coords), axis=0), coords)
     np.testing.assert_allclose(fe.numpy(ours.feats), fe.numpy(theirs.feats), atol=1e-3)
 
@@ -149,4 +149,5 @@ def test_the_decoder_ends_on_its_sites_and_agrees_with_the_baseline(fe):
 def test_the_benchmark_runs(capsys):
     sizes = ["--narrow", "16", "--channels", "4", "--resolution", "6", "--map-resolution", "8"]
     decoder.main([*sizes, "--rounds", "1"])
-    assert capsys.readouterr().out.count("\n|---") == len(decoder.MEASURES)
+    output = capsys.readouterr().out
+    assert output.count("\n|---") + output.count("not installed") == len(decoder.MEASURES)

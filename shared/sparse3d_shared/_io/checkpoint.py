@@ -41,11 +41,7 @@ class Files:
     def load_weights(self, module: Any, path: FilePath) -> None:
         model = ModelState(self._storage, module)
         _, stored = self._load(path, [_WEIGHTS])
-        faults = [f"{key}: not in the file" for key in model.arrays if key not in stored]
-        for key, array in stored.items():
-            if fault := model.misfit(key, array.shape, self._framework.is_floating(array)):
-                faults.append(f"{key}: {fault}")
-        if faults:
+        if faults := model.faults(stored):
             raise ValueError(
                 f"{path} does not match the model, which is unchanged. Build the model with the "
                 f"arguments that it had when saved.{listed(faults, limit=20)}"
@@ -131,17 +127,26 @@ def read_user_metadata(path: FilePath) -> dict[str, str]:
     return {key: text for key, text in _read_header(path).items() if not key.startswith(_PREFIX)}
 
 
-def _read_header(path: FilePath) -> dict[str, str]:
+def read_any_header(path: FilePath) -> dict[str, str]:
+    """The metadata of any library's safetensors file, which must be whole."""
     _checked_path(path).open("rb").close()  # For the usual errors, which name the file.
     try:
         with safe_open(os.fspath(path), "np") as file:
-            header = file.metadata() or {}
+            return file.metadata() or {}
     except SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors file ({error}). "
             "Copy or save it again."
         ) from error
-    if _VERSION not in header:
+
+
+def is_ours(header: Mapping[str, str]) -> bool:
+    return _VERSION in header
+
+
+def _read_header(path: FilePath) -> dict[str, str]:
+    header = read_any_header(path)
+    if not is_ours(header):
         raise ValueError(
             f"{path} has no sparse3d format version. For another library's weights, read it with "
             "safetensors and see load_foreign_weights."

@@ -22,6 +22,14 @@ class ModelState:
     def assign(self, arrays: Mapping[str, Array]) -> None:
         self.storage.assign(self._model, self.arrays, arrays)
 
+    def faults(self, stored: Mapping[str, Array]) -> list[str]:
+        """A line for each key that a file lacks, or holds and should not, or that does not fit."""
+        faults = [f"{key}: not in the file" for key in self.arrays if key not in stored]
+        for key, array in stored.items():
+            if fault := self.misfit(key, array.shape, self.framework.is_floating(array)):
+                faults.append(f"{key}: {fault}")
+        return faults
+
     def misfit(self, key: str, shape: Sequence[int], is_floating: bool) -> str | None:
         """Why such an array cannot go under `key`, if it cannot."""
         if key not in self.arrays:
