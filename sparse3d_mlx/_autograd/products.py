@@ -3,6 +3,7 @@
 Both forward and reverse rules are given: MLX would take a missing one through host code, as zero.
 """
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -54,7 +55,8 @@ def _sparing_product(
     backend: Backend,
 ) -> mx.array:
     """It runs no kernel for the gradient of a network's input, or of a frozen weight."""
-    feats, weight = mx.array(feats), mx.array(weight)  # No later assignment reaches these aliases.
+    # No later assignment reaches these aliases. `mx.array` would copy the values too.
+    feats, weight = copy.copy(feats), copy.copy(weight)
     out = multiply_over(MLX, backend, feats, weight, bias, neighbours)
     shape = out.shape
     unbiased = functools.partial(_product, bias=None, neighbours=neighbours, backend=backend)

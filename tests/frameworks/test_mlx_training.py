@@ -117,3 +117,13 @@ def test_a_training_loop_keeps_no_arrays(fe):
         gc.enable()
     # Readings go up and down by four bytes, so the least of several are compared.
     assert 0 < min(held[6:]) <= min(held[1:6])
+
+
+def test_a_large_layer_copies_neither_its_weight_nor_its_input(fe):
+    mx, x = fe.xp, fe.sparse(np.ones((64, 4096)), [(0, 0, 0, z) for z in range(64)])
+    layer = fe.SparseConv3d(4096, 4, 3)
+    mx.eval(layer(x).feats)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(layer(x).feats)
+    assert mx.get_peak_memory() - before < min(x.feats.nbytes, layer.weight.nbytes) / 2
