@@ -36,6 +36,7 @@ nav:
       - dimensions.md
       - layers.md
       - attention.md
+      - trellis2-mlx.md
       - inference.md
       - checkpoints.md
       - tooling.md

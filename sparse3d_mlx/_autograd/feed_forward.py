@@ -1,18 +1,40 @@
-"""A residual MLP for inference, whose SiLU and sum are the last steps of the CPU's products.
+"""SiLU and a residual sum as the last step of the CPU's products.
 
-On a CPU, MLX runs each elementwise operation on one thread, in a pass over memory of its own.
+MLX's own run on one thread, and without Apple's Accelerate its sigmoid takes one value at a time.
 """
 
+import sys
 from typing import cast
 
 import mlx.core as mx
 
 from sparse3d_shared._backends.fused_product import Epilogue, FrozenWeight, multiply_fused
+from sparse3d_shared._backends.optional import optional_cpu
 
 from .._arrays.bridge import is_traced
 from .._arrays.framework import MLX
+from .._backends import cpu
 from .normalisation import differentiable_like
 from .products import backend_for_linear, each_row_alone, linear
+
+_WORTH_A_KERNEL = 1 << 15  # An estimate of the values that repay a launch.
+
+
+def fused_silu(feats: mx.array) -> mx.array:
+    """SiLU of (N, C) features. Many are made the residual of a product whose input is zeros."""
+    rows, channels = feats.shape
+    is_suited = sys.platform != "darwin" and channels > 1 and feats.size >= _WORTH_A_KERNEL
+    backend = optional_cpu(lambda: cpu.load(feats)) if is_suited else None
+    if backend is None:
+        return _silu(feats)
+
+    def by_kernels(feats: mx.array) -> list[mx.array]:
+        zeros = mx.zeros((rows, 1), feats.dtype)
+        weight = FrozenWeight(mx.zeros((1, channels, 1, 1), feats.dtype), None)
+        last = Epilogue(feats, "silu")
+        return [multiply_fused(MLX, backend, (zeros,), weight, each_row_alone(rows), last)]
+
+    return cast(mx.array, differentiable_like(by_kernels, lambda feats: [_silu(feats)])(feats)[0])
 
 
 def fused_feed_forward(
@@ -44,5 +66,8 @@ def fused_feed_forward(
 
 
 def _by_formula(feats: mx.array, residual: mx.array, *parameters: mx.array) -> list[mx.array]:
-    hidden = linear(feats, *parameters[:2])
-    return [linear(hidden * mx.sigmoid(hidden), *parameters[2:]) + residual]
+    return [linear(_silu(linear(feats, *parameters[:2])), *parameters[2:]) + residual]
+
+
+def _silu(feats: mx.array) -> mx.array:
+    return feats * mx.sigmoid(feats)

@@ -11,11 +11,11 @@ from sparse3d_shared._layers.layer import SparseLayer
 from sparse3d_shared._tensors.varlen import feats_of, like
 
 from .._arrays.framework import MLX
-from .._autograd.feed_forward import fused_feed_forward
+from .._autograd.feed_forward import fused_feed_forward, fused_silu
 from .._convolution import MlxSparseConv3d
 from .._norms import MlxSparseLayerNorm
 from .._parts import PARTS
-from .._pointwise import MlxSparseLinear, MlxSparseSiLU, on_feats, silu
+from .._pointwise import MlxSparseLinear, MlxSparseSiLU, on_feats
 from .._resampling import MlxSparseChannel2Spatial, MlxSparseSpatial2Channel
 from .._tensors import MlxSparseTensor
 from ._layers import UnquantizedLinear, zeroed
@@ -81,10 +81,10 @@ class _ResamplingBlock(_Block):
         self.conv2 = zeroed(MlxSparseConv3d(out_channels, out_channels, 3))
 
     def _before(self, x: MlxSparseTensor) -> MlxSparseTensor:
-        return self.conv1(on_feats(self.norm1(x), silu))
+        return self.conv1(on_feats(self.norm1(x), fused_silu))
 
     def _after(self, x: MlxSparseTensor) -> MlxSparseTensor:
-        return self.conv2(on_feats(self.norm2(x), silu))
+        return self.conv2(on_feats(self.norm2(x), fused_silu))
 
 
 class MlxSparseResBlockS2C3d(_ResamplingBlock):

@@ -9,9 +9,10 @@ from mlx import nn
 from sparse3d_shared._core.checks import check_choice, checked_int
 from sparse3d_shared._core.naming import publish
 
+from .._autograd.feed_forward import fused_silu
 from .._convolution import MlxSparseConv3d
 from .._norms import MlxSparseGroupNorm, MlxSparseLayerNorm
-from .._pointwise import MlxSparseSiLU, on_feats, silu
+from .._pointwise import MlxSparseSiLU, on_feats
 from .._tensors import MlxSparseTensor
 from ._grids import as_grid, check_grid, on_every_site
 from ._layers import Model, zeroed
@@ -29,8 +30,8 @@ class ResBlock3d(nn.Module):
         self.conv2 = zeroed(MlxSparseConv3d(channels, channels, 3))
 
     def __call__(self, x: MlxSparseTensor) -> MlxSparseTensor:
-        h = self.conv1(on_feats(self.norm1(x), silu))
-        return self.conv2(on_feats(self.norm2(h), silu)) + x
+        h = self.conv1(on_feats(self.norm1(x), fused_silu))
+        return self.conv2(on_feats(self.norm2(h), fused_silu)) + x
 
 
 class UpsampleBlock3d(nn.Module):

@@ -164,12 +164,12 @@ FLOW |= {"share_mod": True, "qk_rms_norm": True, "qk_rms_norm_cross": True, "dty
 @pytest.mark.parametrize(
     ("name", "args", "kwargs", "arrays", "numbers"),
     [
-        ("FlexiDualGridVaeEncoder", DOWN, {}, 0, 0),
-        ("FlexiDualGridVaeDecoder", (512, *UP), {}, 0, 0),
-        ("SparseUnetVaeDecoder", (6, *UP), {"pred_subdiv": False}, 0, 0),
-        ("ElasticSLatFlowModel", (32, 64, 1536, 1024, 32), FLOW, 0, 0),
-        ("SparseStructureFlowModel", (16, 8, 1536, 1024, 8), FLOW, 0, 0),
-        ("SparseStructureDecoder", (1, 8, 2, [512, 128, 32]), {}, 0, 0),
+        ("FlexiDualGridVaeEncoder", DOWN, {}, 284, 354_385_392),
+        ("FlexiDualGridVaeDecoder", (512, *UP), {}, 292, 474_231_463),
+        ("SparseUnetVaeDecoder", (6, *UP), {"pred_subdiv": False}, 284, 474_216_006),
+        ("ElasticSLatFlowModel", (32, 64, 1536, 1024, 32), FLOW, 640, 1_292_302_880),
+        ("SparseStructureFlowModel", (16, 8, 1536, 1024, 8), FLOW, 640, 1_292_179_976),
+        ("SparseStructureDecoder", (1, 8, 2, [512, 128, 32]), {}, 74, 73_671_201),
     ],
 )
 def test_published_sizes_build_without_computing_weights(name, args, kwargs, arrays, numbers):

@@ -11,6 +11,8 @@ from mlx import nn  # noqa: E402
 from mlx.utils import tree_flatten  # noqa: E402
 
 from sparse3d_mlx import trellis2  # noqa: E402
+from sparse3d_mlx._autograd.feed_forward import fused_silu  # noqa: E402
+from support.processes import ROOT  # noqa: E402
 from support.trellis2_models import (  # noqa: E402
     ARRAYS,
     array,
@@ -18,6 +20,7 @@ from support.trellis2_models import (  # noqa: E402
     disturbed,
     flow_inputs,
     new_model,
+    publish_model,
     relative_error,
     tensor,
     values,
@@ -110,6 +113,19 @@ def test_a_wide_block_gives_the_same_results_and_gradients_in_eval_mode(dtype):
         assert relative_error(fused, plain) < 4 * max(mx.finfo(dtype).eps, 1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("channels", [1, 2, 37, 64])
+def test_silu_on_the_kernels(dtype, channels):
+    dtype, rows = getattr(mx, dtype), (1 << 15) // channels + 1
+    x = mx.linspace(-30, 30, rows * channels).reshape(channels, rows).T.astype(dtype)
+    x[0, 0] = mx.nan
+    wide = values(x).astype(np.float64)
+    gate, eps = 1 / (1 + np.exp(-wide)), 4 * mx.finfo(dtype).eps
+    (out,), (grad,) = mx.vjp(fused_silu, [x], [mx.ones_like(x)])
+    np.testing.assert_allclose(values(out), wide * gate, eps, eps)
+    np.testing.assert_allclose(values(grad), gate * (1 + wide * (1 - gate)), 0, 4 * eps)
+
+
 @pytest.mark.parametrize("use_checkpoint", [False, True])
 def test_the_vae_trains(load, use_checkpoint):
     args = {"block_args": [{"use_checkpoint": use_checkpoint}] * 3}
@@ -153,6 +169,30 @@ def test_resolution_scales_a_mesh_and_holes_are_filled_in_place(load):
     assert_close(2 * mesh.vertices + 0.5, "decode/out_vertices_0")
     mesh.fill_holes(1.0)
     assert len(mesh.faces) > len(ARRAYS["decode/out_faces_0"])
+
+
+def test_the_manuals_pipeline(tmp_path):
+    page, namespace = (ROOT / "docs" / "trellis2-mlx.md").read_text(encoding="utf-8"), {}
+    exec(page.split("```python\n")[1].split("```")[0], namespace)
+    roles = {
+        "sparse_structure_flow_model": "structure_flow",
+        "sparse_structure_decoder": "structure_decoder",
+        "shape_slat_flow_model_512": "shape_flow",
+        "tex_slat_flow_model_512": "texture_flow",
+        "shape_slat_decoder": "shape_decoder",
+        "tex_slat_decoder": "texture_decoder",
+    }
+    stems = {role: publish_model(tmp_path / role, name) for role, name in roles.items()}
+    publish_model(stems["shape_slat_flow_model_512"], "shape_flow", resolution=4)
+    settings = {}
+    for stage in ("sparse_structure", "shape_slat", "tex_slat"):
+        settings[f"{stage}_sampler"] = {"args": {"sigma_min": 1e-5}, "params": {"steps": 2}}
+        settings[f"{stage}_normalization"] = {"mean": [0.1] * 4, "std": [2.0] * 4}
+    mx.random.seed(0)
+    mesh, colours = namespace["generate"](stems, settings, array("flow/cond")[:1])
+    assert len(mesh.faces) > 0 and colours.shape == (1, 6)
+    # Each voxel's vertex is within the margin of it.
+    assert_close((mesh.vertices[: colours.N] + 0.5) * 16, colours.coords[:, 1:] + 0.5, 1)
 
 
 def test_each_form_of_conditioning(load):
