@@ -44,12 +44,17 @@ def differentiable_like(host_code: _Function, formula: _Function) -> Any:
 
     @function.vjp
     def pull_back(primals: Sequence[mx.array], grads: Sequence[mx.array], _: Any) -> list[mx.array]:
-        return mx.vjp(formula, list(primals), list(grads))[1]
+        return mx.vjp(formula, _listed(primals), list(grads))[1]
 
     @function.jvp
     def push_forward(primals: Sequence[mx.array], tangents: Sequence[Any]) -> list[mx.array]:
-        pairs = zip(primals, tangents, strict=True)
+        pairs = zip(_listed(primals), _listed(tangents), strict=True)
         filled = [mx.zeros_like(primal) if each is None else each for primal, each in pairs]
-        return mx.jvp(formula, list(primals), filled)[1]
+        return mx.jvp(formula, _listed(primals), filled)[1]
 
     return function
+
+
+def _listed(arguments: Any) -> list[Any]:
+    """MLX hands a rule a lone argument bare."""
+    return [arguments] if isinstance(arguments, mx.array) else list(arguments)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 
 mx = pytest.importorskip("mlx.core")
@@ -123,7 +124,8 @@ def test_silu_on_the_kernels(dtype, channels):
     gate, eps = 1 / (1 + np.exp(-wide)), 4 * mx.finfo(dtype).eps
     (out,), (grad,) = mx.vjp(fused_silu, [x], [mx.ones_like(x)])
     np.testing.assert_allclose(values(out), wide * gate, eps, eps)
-    np.testing.assert_allclose(values(grad), gate * (1 + wide * (1 - gate)), 0, 4 * eps)
+    for slope in (grad, mx.jvp(fused_silu, [x], [mx.ones_like(x)])[1][0]):
+        np.testing.assert_allclose(values(slope), gate * (1 + wide * (1 - gate)), 0, 4 * eps)
 
 
 @pytest.mark.parametrize("use_checkpoint", [False, True])
