@@ -53,11 +53,12 @@ def seeded_decoder(narrowing: int, dtype: mx.Dtype) -> MlxSparseUnetVaeDecoder:
     for layer in decoder.modules():
         if isinstance(layer, (nn.Linear, sp.MlxSparseConv3d)):  # Some would start as zeros.
             bound = layer.weight[0].size ** -0.5
-            layer.apply(lambda old, bound=bound: mx.random.uniform(-bound, bound, old.shape))
+            layer.apply(nn.init.uniform(-bound, bound))
     decoder.convert_to(dtype)
     for layer in reversed(decoder.modules()):  # One at a time, to bound the memory.
         mx.eval(layer.parameters())
-    return decoder.eval()
+    decoder.eval()
+    return decoder
 
 
 def convolving_by(convolve: Convolve) -> Any:

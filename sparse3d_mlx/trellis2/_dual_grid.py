@@ -116,7 +116,7 @@ class MlxFlexiDualGridVaeDecoder(MlxSparseUnetVaeDecoder):
         feats, margin = MLX.widened(h.feats), self.voxel_margin
         vertices = h.replace((1 + 2 * margin) * mx.sigmoid(feats[:, :3]) - margin)
         logits, weights = h.replace(feats[:, 3:6]), h.replace(mx.logaddexp(feats[:, 6:], 0))
-        if not self.training:
+        if not self.training or gt_intersected is None:
             meshes = self._meshes(vertices, logits.replace(logits.feats > 0), weights)
             return (meshes, subs) if return_subs else meshes
         MlxSparseTensor._check_instance("gt_intersected", gt_intersected)

@@ -66,7 +66,7 @@ class UnquantizedLinear(MlxSparseLinear):
     `mlx.nn.quantize` leaves it alone: it is small, and may be narrower than a quantization group.
     """
 
-    def __call__(self, input: Any) -> Any:  # type: ignore[override]
+    def __call__(self, input: Any) -> Any:
         return super().__call__(input.astype(self.weight.dtype))
 
     def to_quantized(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ def normalise_and_project(x: MlxSparseTensor, layer: UnquantizedLinear) -> MlxSp
     return layer(norm(x.replace(MLX.widened(x.feats))))
 
 
-def initialise(module: nn.Module, draw: Callable[[mx.array], mx.array]) -> None:
+def initialise(module: nn.Module, draw: Callable[..., mx.array]) -> None:
     """Give each linear layer in `module` a weight from `draw`, and a bias of zeros."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
