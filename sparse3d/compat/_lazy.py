@@ -31,11 +31,18 @@ class _FirstImports(MetaPathFinder, Loader):
         if fullname not in self.steps:
             return None
         spec = ModuleSpec(fullname, self, origin=ORIGIN, is_package=True)
-        real = find_with(sys.meta_path[sys.meta_path.index(self) + 1 :], fullname, path)
+        real = self._real_spec(fullname, path)
         if real is not None:
             spec.origin = real.origin
             spec.submodule_search_locations = real.submodule_search_locations
         return spec
+
+    def _real_spec(self, name: str, path: Any = None) -> Any:
+        return find_with(sys.meta_path[sys.meta_path.index(self) + 1 :], name, path)
+
+    def get_code(self, name: str) -> Any:
+        """For `-m`, when the user's own script has such a name as `pointnet2.py`."""
+        return self._real_spec(name).loader.get_code(name)
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__

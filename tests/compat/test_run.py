@@ -119,6 +119,11 @@ def test_a_real_helper_is_kept_only_if_it_serves(python):
     assert "torch_scatter" not in lines[0] and lines[-1] == "KeyError"
 
 
+def test_a_script_may_have_an_adapter_s_name(python):
+    done = python(*CONSOLE, "run", "-m", "pointnet2", files={"pointnet2.py": "print(__name__)"})
+    assert done.stdout == "__main__\n", done.stderr
+
+
 def test_a_command_on_the_path(python, tmp_path):
     done = python(*CONSOLE, "run", "sh", "-c", "exit 5")
     assert done.returncode == 5
