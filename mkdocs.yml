@@ -37,6 +37,7 @@ nav:
       - dimensions.md
       - layers.md
       - attention.md
+      - trellis2-mlx.md
       - inference.md
       - checkpoints.md
       - tooling.md
@@ -55,6 +56,7 @@ nav:
       - apple.md
       - performance.md
   - Migrating:
+      - migrating/run.md
       - migrating/spconv.md
       - migrating/trellis2.md
       - migrating/trellis.md

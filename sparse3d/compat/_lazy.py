@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ._importer import ORIGIN, Modules, after_import, distribution_of, find_with, roots
+from ._importer import ORIGIN, Modules, after_import, find_with, roots
+from ._metadata import distributions
 from ._registry import ADAPTERS
 from ._report import Report
 
@@ -30,20 +31,30 @@ class _FirstImports(MetaPathFinder, Loader):
         if fullname not in self.steps:
             return None
         spec = ModuleSpec(fullname, self, origin=ORIGIN, is_package=True)
-        real = find_with(sys.meta_path[sys.meta_path.index(self) + 1 :], fullname, path)
+        real = self._real_spec(fullname, path)
         if real is not None:
             spec.origin = real.origin
             spec.submodule_search_locations = real.submodule_search_locations
         return spec
 
+    def _real_spec(self, name: str, path: Any = None) -> Any:
+        return find_with(sys.meta_path[sys.meta_path.index(self) + 1 :], name, path)
+
+    def get_code(self, name: str) -> Any:
+        """For `-m`, when the user's own script has such a name as `pointnet2.py`."""
+        return self._real_spec(name).loader.get_code(name)
+
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         del sys.modules[name]  # The import returns whatever takes its place.
         self.steps.pop(name, lambda: None)()
-        importlib.import_module(name)
+        __import__(name)
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        return distribution_of(context, self.steps)
+        # A real helper package may yet be kept, so it answers for itself.
+        helpers = [name for each in ADAPTERS.values() if each.real_serves for name in each.triggers]
+        real = set(filter(PathFinder.find_spec, helpers))
+        return distributions(context, self.steps.keys() - real)
 
 
 _FIRST = _FirstImports()

@@ -164,7 +164,10 @@ def _no_context(*args: Any, **kwargs: Any) -> contextlib.nullcontext:
     return contextlib.nullcontext()
 
 
-_MEMORY = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached"
+_MEMORY = """
+    memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
+    max_memory_cached
+"""
 _IDLE = """
     init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
     reset_max_memory_cached set_per_process_memory_fraction set_stream
@@ -200,6 +203,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _allocated(name) for name in _MEMORY.split()},
     **dict.fromkeys(_IDLE.split(), _nothing),
 }
+# PyTorch calls these on the program's behalf, as in `fork_rng(devices=[0])`.
+_FOR_EVERYONE = "get_rng_state", "set_rng_state"
 _CLASSES = {"Event": _Event, "Stream": _Stream, "device": _Stream, "device_of": _Stream}
 
 
@@ -216,7 +221,9 @@ def _for_the_program(owner: Any, name: str, stand_in: Callable[..., Any], depth:
 def patches() -> Iterator[Patch]:
     cuda, nvtx = torch.cuda, torch.cuda.nvtx
     for name, stand_in in _FUNCTIONS.items():
-        if hasattr(cuda, name):
+        if name in _FOR_EVERYONE:
+            yield cuda, name, stand_in
+        elif hasattr(cuda, name):
             yield cuda, name, _for_the_program(cuda, name, stand_in)
     for name in ("range_push", "range_pop", "mark"):
         yield nvtx, name, lambda *args, **kwargs: None
