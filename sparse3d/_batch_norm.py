@@ -13,6 +13,7 @@ from sparse3d_shared._ops.normalisation import BATCH, Normalisation, on_channels
 
 from ._arrays.framework import TORCH
 from ._autograd.normalisation import is_eager_on_cpu, normalise
+from ._compile.batch_norm import OnAnyRows, count_rows, has_unknown_rows
 from ._layer import Layer
 from ._pointwise import SparseReLU, check_weight, on_feats
 from ._private import runs_only_forward
@@ -46,6 +47,8 @@ class SparseBatchNorm(Layer, Rectifying):
 
     def forward(self, x: Batch) -> Batch:
         self._check(x)
+        if has_unknown_rows(x.feats):
+            return on_feats(x, self._normalise_any)
         # On the meta device, as in `prepare_maps`, there are no statistics to count or to share.
         if not x.feats.is_meta and (x.feats.shape[0] > 1 or self._is_synchronised()):
             if not (self.bn.training and is_eager_on_cpu(x.feats)):
@@ -88,6 +91,15 @@ class SparseBatchNorm(Layer, Rectifying):
             and distributed.is_initialized()
             and distributed.get_world_size(self.bn.process_group) > 1
         )
+
+    def _normalise_any(self, feats: torch.Tensor) -> torch.Tensor:
+        """In a graph, where no branch may depend on the number of rows."""
+        bn = self.bn
+        with OnAnyRows():
+            out = bn(feats)
+        if bn.training and bn.num_batches_tracked is not None and not self._is_synchronised():
+            bn.num_batches_tracked.sub_((count_rows(feats) < 2).long())
+        return out
 
     def _normalise_few(self, feats: torch.Tensor) -> torch.Tensor:
         bn, mean, variance = self.bn, self.bn.running_mean, self.bn.running_var

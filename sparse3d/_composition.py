@@ -8,6 +8,7 @@ from torch import nn
 from sparse3d_shared._layers.sequential import SequenceBase, named_layers
 from sparse3d_shared._layers.unet import UNetBase
 
+from ._compile.batch_norm import OnAnyRows, has_unknown_rows
 from ._layer import Layer
 from ._parts import PARTS
 from ._tensors import SparseTensor
@@ -41,6 +42,12 @@ class SparseSequential(Layer, nn.Sequential, SequenceBase):
 
     def forward(self, input: Any) -> Any:
         return self._run_in_sequence(self, input)
+
+    def _on_feats(self, x: Any, layer: Any) -> Any:
+        if not has_unknown_rows(x.feats):
+            return super()._on_feats(x, layer)
+        with OnAnyRows():
+            return super()._on_feats(x, layer)
 
     # PyTorch's own operators return a plain `nn.Sequential`.
     def __add__(self, other: nn.Sequential) -> "SparseSequential":

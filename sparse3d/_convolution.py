@@ -24,8 +24,9 @@ from sparse3d_shared._ops.convolution import (
 from ._arrays.framework import TORCH
 from ._autograd.products import gather_multiply, is_autocasting
 from ._backends import backend_for
+from ._compile import layers as in_graph
 from ._compile.operators import cross_product, submanifold_product
-from ._compile.tracing import is_traced, untraced
+from ._compile.tracing import is_traced, traces_sites, untraced
 from ._layer import Layer
 from ._private import is_plain_call
 from ._tensors import SparseTensor
@@ -103,7 +104,13 @@ def convolve(
 ) -> SparseTensor:
     if is_plain_call():
         return _convolve_eagerly(x, weight, bias, conv, indice_key, onto)
-    if not (is_traced() and _fits_in_graph(conv, indice_key, onto)):
+    if not (is_traced() and _is_submanifold(conv, indice_key, onto)):
+        if traces_sites():
+            operands = checked_operands(x, weight, bias, conv)
+            sizes = tuple(int(n) for n in weight.shape[1:-1])
+            if (planned := in_graph.plan(x, conv, sizes, indice_key, onto)) is not None:
+                step, scale = planned
+                return in_graph.moved(x, step.multiply(*operands), step.outputs, scale)
         return _convolve_between_graphs(x, weight, bias, conv, indice_key, onto)
     operands = checked_operands(x, weight, bias, conv)
     kernel = [int(n) for n in conv.cross or weight.shape[1:-1]]
@@ -112,7 +119,7 @@ def convolve(
     return x._with_feats(product(*operands, *where, conv.kind == "inverse"))
 
 
-def _fits_in_graph(conv: Convolution, indice_key: Hashable, onto: Any) -> bool:
+def _is_submanifold(conv: Convolution, indice_key: Hashable, onto: Any) -> bool:
     may_undo = conv.kind == "inverse" and indice_key is not None
     return conv.keeps_sites and conv.site_rule == "covering" and onto is None and not may_undo
 

@@ -1,6 +1,7 @@
 """Group, instance and layer normalisation."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,19 +9,23 @@ from torch import nn
 from sparse3d_shared._core.checks import checked_int
 from sparse3d_shared._ops.normalisation import LAYER, Normalisation
 from sparse3d_shared._ops.norms import (
+    check_group_operands,
     check_groups,
     check_row_shape,
     checked_row_shape,
     group_normalise,
     scale_and_shift,
+    scale_channels,
 )
 
 from ._arrays.framework import TORCH
 from ._autograd.normalisation import is_eager_on_cpu, normalise
 from ._autograd.products import is_autocasting
+from ._compile import layers as in_graph
+from ._compile.tracing import traces_sites
 from ._layer import Layer
 from ._pointwise import check_weight
-from ._tensors import Batch, VarLenTensor
+from ._tensors import Batch, SparseTensor, VarLenTensor
 
 
 class SparseGroupNorm(Layer, nn.GroupNorm):
@@ -42,7 +47,7 @@ class SparseGroupNorm(Layer, nn.GroupNorm):
     def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         VarLenTensor._check_instance("x", input)
         settings = self.num_groups, self.num_channels, self.weight, self.bias, self.eps
-        return input.replace(group_normalise(input, *settings).to(input.dtype))
+        return _group_normalised(input, *settings)
 
 
 class SparseGroupNorm32(SparseGroupNorm):
@@ -79,7 +84,7 @@ class SparseInstanceNorm(Layer):
     def forward(self, input: Batch) -> Batch:
         VarLenTensor._check_instance("x", input)
         settings = self.num_features, self.num_features, self.weight, self.bias, self.eps
-        return input.replace(group_normalise(input, *settings).to(input.dtype))
+        return _group_normalised(input, *settings)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, affine={self.affine}"
@@ -133,6 +138,16 @@ class SparseLayerNorm32(SparseLayerNorm):
         if is_autocasting(feats.device) and not feats.is_cpu:
             return super()._normalise(feats)
         return self._in_float32(feats)
+
+
+def _group_normalised(
+    x: Batch, groups: int, channels: int, weight: Any, bias: Any, eps: float
+) -> Batch:
+    if not (traces_sites() and isinstance(x, SparseTensor)):
+        return x.replace(group_normalise(x, groups, channels, weight, bias, eps).to(x.dtype))
+    check_group_operands(x, channels, weight)
+    out = in_graph.group_normalised(x, groups, eps)
+    return x.replace(scale_channels(TORCH, out, weight, bias).to(x.dtype))
 
 
 def _trains_on_cpu(feats: torch.Tensor) -> bool:

@@ -90,8 +90,9 @@ def _is_functionalising() -> bool:
 def _not_recordable(what: str) -> RuntimeError:
     return RuntimeError(
         f"sparse3d cannot be traced through {what}, since a tracer sees neither geometry nor "
-        "kernels. make_fx, torch.jit.trace, torch.export and fake tensors support submanifold "
-        "convolution and row-wise layers. For the rest, use torch.compile."
+        "kernels. make_fx, torch.jit.trace and fake tensors support submanifold convolution and "
+        "row-wise layers. From PyTorch 2.12, torch.export adds the other convolutions, pooling, "
+        "pruning and group norm. For the rest, use torch.compile without fullgraph."
     )
 
 
@@ -122,6 +123,26 @@ def constant_when_compiled(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, which would take seconds to import the compiler."""
     function._dynamo_marked_constant = True
     return function
+
+
+@constant_when_compiled
+def has_unknown_sizes() -> bool:
+    """Whether the tracer at work lets an operator's result have a size that depends on the data."""
+    shapes = getattr(torch._guards.detect_fake_mode(), "shape_env", None)
+    return shapes is not None and shapes.allow_dynamic_output_shape_ops
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a condition on sizes holds whatever the data. It ties no graph to them."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+# Tells a tracer a fact about sizes, which its graph then checks.
+assume = torch._check
+# Checks a bool tensor. Given a message, it is a step that no compiler drops.
+assert_in_graph = torch._assert_async
 
 
 def flop_counters() -> list[Any]:

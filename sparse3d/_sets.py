@@ -8,6 +8,8 @@ from sparse3d_shared._ops import sets
 
 from ._arrays.framework import TORCH
 from ._autograd.row_reduce import reduce_rows
+from ._compile import layers as in_graph
+from ._compile.tracing import traces_sites
 from ._tensors import SparseTensor
 
 
@@ -21,7 +23,7 @@ def sparse_prune(x: SparseTensor, mask: SparseTensor | torch.Tensor) -> SparseTe
         mask: A bool (N,) or (N, 1) array, or a tensor of one on the sites of `x`.
     """
     SparseTensor._check_instance("x", x)
-    return sets.prune(x, reduce_rows, mask)
+    return in_graph.prune(x, mask) if traces_sites() else sets.prune(x, reduce_rows, mask)
 
 
 def sparse_union(inputs: Sequence[SparseTensor]) -> list[SparseTensor]:

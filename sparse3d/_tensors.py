@@ -10,7 +10,9 @@ from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
 
 from ._arrays.framework import TORCH
+from ._compile import layers as in_graph
 from ._compile.attributes import make_traceable
+from ._compile.tracing import traces_sites
 from ._interop.coo import from_coo, to_coo
 from ._interop.functions import call_function
 from ._interop.pytree import Structure, register_pytree
@@ -125,6 +127,11 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
     @property
     def _structure(self) -> Structure:
         return Structure(self)
+
+    def _merged_with(self: Sparse, other: SparseBase) -> Sparse:
+        is_derived = self._coordinates.origin is not None or other._coordinates.origin is not None
+        merged = in_graph.merged(self, other) if is_derived and traces_sites() else None
+        return super()._merged_with(other) if merged is None else merged
 
     @property
     def spatial_shape(self) -> torch.Size:

@@ -33,6 +33,15 @@ def reduce_rows(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
     return _reduce(kernel, op, rows, flat).reshape(rows.target_count, *feats.shape[1:])
 
 
+def pull_back_rows(op: str, rows: RowMap, feats: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """The gradient of `reduce_rows` for floating-point features."""
+    if op == "sum":
+        return reduce_rows(op, rows.transposed(), grad)
+    again = functools.partial(_reduce, reduction_kernel(TORCH, backend_for(feats)))
+    flat = [each.reshape(len(each), math.prod(each.shape[1:])) for each in (feats, grad)]
+    return max_derivative(TORCH, again, rows, flat[0], flat[1], backwards=True).view(feats.shape)
+
+
 def _reduce(
     kernel: Callable[..., torch.Tensor], op: str, rows: RowMap, *operands: torch.Tensor
 ) -> torch.Tensor:

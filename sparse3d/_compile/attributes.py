@@ -13,6 +13,7 @@ from .._private import break_graph
 
 _RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 TRACES_TENSORS = _RELEASE >= (2, 6)
+TRACES_SITES = _RELEASE >= (2, 12)
 _UPGRADE = "PyTorch 2.5 cannot keep sparse3d's tensors in one graph. Upgrade it, or omit fullgraph."
 _ATTRIBUTES = ("_feats", "_own_samples", "_coordinates", "_scale_factors")
 

@@ -30,10 +30,10 @@ Operator = Callable[..., torch.Tensor]
 _WHERE = "Tensor coords, SymInt[] kernel, SymInt[] dilation"
 _PRODUCT = f"(Tensor feats, Tensor weight, Tensor? bias, {_WHERE}, bool backwards) -> Tensor"
 _WEIGHT_GRADIENT = f"(Tensor outputs, Tensor inputs, {_WHERE}, SymInt groups) -> Tensor"
-_OPTIONS: dict[str, Any] = {"mutates_args": ()}
+OPTIONS: dict[str, Any] = {"mutates_args": ()}
 _CAN_OPT_OUT = hasattr(torch.Tag, "cudagraph_unsafe")
 if _CAN_OPT_OUT:  # A CUDA graph's replay would skip the search for the map.
-    _OPTIONS["tags"] = (torch.Tag.cudagraph_unsafe,)
+    OPTIONS["tags"] = (torch.Tag.cudagraph_unsafe,)
 
 
 class Products:
@@ -72,7 +72,7 @@ def define_convolution(
     def plan(
         feats: torch.Tensor, coords: torch.Tensor, kernel: list[int], dilation: list[int]
     ) -> Products:
-        _refuse_cuda_graph(feats)
+        refuse_cuda_graph(feats)
         sites = sites_of(coords, len(kernel))
         if sites.axes != len(kernel):
             raise ValueError(f"The kernel is {len(kernel)}D but coords is {sites.axes}D.")
@@ -80,7 +80,7 @@ def define_convolution(
             raise ValueError(f"feats has {len(feats)} rows but coords has {len(sites)}.")
         return products(sites, KernelGeometry.submanifold(kernel, dilation, is_cross), feats)
 
-    @torch.library.custom_op(f"sparse3d::{prefix}gather_multiply", **_OPTIONS, schema=_PRODUCT)
+    @torch.library.custom_op(f"sparse3d::{prefix}gather_multiply", **OPTIONS, schema=_PRODUCT)
     def product(feats: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
         bias, *where, backwards = rest
         planned = plan(feats, *where)
@@ -89,31 +89,29 @@ def define_convolution(
         return planned.multiply(feats, weight, bias, backwards).contiguous()
 
     @torch.library.custom_op(
-        f"sparse3d::{prefix}weight_gradient", **_OPTIONS, schema=_WEIGHT_GRADIENT
+        f"sparse3d::{prefix}weight_gradient", **OPTIONS, schema=_WEIGHT_GRADIENT
     )
     def weight_gradient(outputs: torch.Tensor, inputs: torch.Tensor, *rest: Any) -> torch.Tensor:
         *where, groups = rest
         return plan(inputs, *where).weight_gradient(outputs, inputs, groups).contiguous()
 
     product.register_fake(_product_shape)
-    product.register_autograd(
-        functools.partial(_product_backward, product, weight_gradient), setup_context=_save_product
-    )
     weight_gradient.register_fake(functools.partial(_weight_gradient_shape, is_cross))
-    weight_gradient.register_autograd(
-        functools.partial(_weight_gradient_backward, product), setup_context=_save_weight_gradient
-    )
+    differentiate_products(product, weight_gradient, site_arrays=1)
 
     def convolution(feats: Any, weight: Any, bias: Any, coords: Any, *rest: Any) -> torch.Tensor:
-        # A recorded graph may run in either mode, and `torch.jit.trace` checks that both give one.
-        if torch.is_grad_enabled() or TORCH.is_recording():
-            coords = _snapshot(coords)
-        return product(feats, weight, bias, coords, *rest)
+        return product(feats, weight, bias, kept_for_backward(coords), *rest)
 
     return convolution
 
 
-def _refuse_cuda_graph(like: torch.Tensor) -> None:
+def kept_for_backward(coords: torch.Tensor) -> torch.Tensor:
+    """`coords`, or a snapshot of them if a backward pass may read them."""
+    # A recorded graph may run in either mode, and `torch.jit.trace` checks that both give one.
+    return snapshot(coords) if torch.is_grad_enabled() or TORCH.is_recording() else coords
+
+
+def refuse_cuda_graph(like: torch.Tensor) -> None:
     if not _CAN_OPT_OUT and like.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             f"PyTorch {torch.__version__} would freeze a neighbour map into a CUDA graph. "
@@ -122,9 +120,9 @@ def _refuse_cuda_graph(like: torch.Tensor) -> None:
 
 
 # An operator, because a compiler would drop a plain copy and save the user's array instead.
-@torch.library.custom_op("sparse3d::snapshot", **_OPTIONS, schema="(Tensor coords) -> Tensor")
-def _snapshot(coords: torch.Tensor) -> torch.Tensor:
-    _refuse_cuda_graph(coords)
+@torch.library.custom_op("sparse3d::snapshot", **OPTIONS, schema="(Tensor coords) -> Tensor")
+def snapshot(coords: torch.Tensor) -> torch.Tensor:
+    refuse_cuda_graph(coords)
     return snapshot_of(coords)
 
 
@@ -140,7 +138,7 @@ def _save_shape(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None
     ctx.shape = inputs[0].shape
 
 
-_snapshot.register_fake(lambda coords: coords.new_empty(coords.numel(), dtype=torch.int32))
+snapshot.register_fake(lambda coords: coords.new_empty(coords.numel(), dtype=torch.int32))
 _bias_gradient.register_fake(lambda grad: grad.new_empty(grad.shape[1]))
 _bias_gradient.register_autograd(
     lambda ctx, grad: grad.expand(ctx.shape), setup_context=_save_shape
@@ -160,39 +158,43 @@ def _weight_gradient_shape(
     )
 
 
-def _save_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    feats, weight, _, coords, *ctx.sizes, ctx.backwards = inputs
-    ctx.save_for_backward(feats, weight, coords)
+def differentiate_products(product: Any, weight_gradient: Any, site_arrays: int) -> None:
+    """Give a pair of operators their derivatives, which are the same pair again.
 
+    After its operands, each takes so many arrays of sites, then sizes, then one more argument.
+    """
 
-def _multiply_on(product: Operator, coords: torch.Tensor, sizes: Any) -> Multiply:
-    return lambda feats, weight, backwards: product(feats, weight, None, coords, *sizes, backwards)
+    def save_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        feats, weight, _, *where, ctx.backwards = inputs
+        ctx.save_for_backward(feats, weight, *where[:site_arrays])
+        ctx.sizes = where[site_arrays:]
 
+    def save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.save_for_backward(*inputs[: 2 + site_arrays])
+        ctx.sizes = inputs[2 + site_arrays : -1]
 
-def _product_backward(
-    product: Operator, weight_gradient: Operator, ctx: Any, grad: torch.Tensor
-) -> tuple[torch.Tensor | None, ...]:
-    (feats, weight, coords), needed = ctx.saved_tensors, ctx.needs_input_grad
+    def multiply_on(where: list[Any]) -> Multiply:
+        return lambda feats, weight, backwards: product(feats, weight, None, *where, backwards)
 
-    def on_coords(targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
-        return weight_gradient(targets, sources, coords, *ctx.sizes, weight.shape[0])
+    def product_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (feats, weight, *arrays), needed = ctx.saved_tensors, ctx.needs_input_grad
+        where = [*arrays, *ctx.sizes]
 
-    products = _multiply_on(product, coords, ctx.sizes), on_coords
-    grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
-    return *grads, _bias_gradient(grad) if needed[2] else None, *[None] * 4
+        def on_sites(targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+            return weight_gradient(targets, sources, *where, weight.shape[0])
 
+        products = multiply_on(where), on_sites
+        grads = pull_back_product(*products, feats, weight, ctx.backwards, grad, needed)
+        return *grads, _bias_gradient(grad) if needed[2] else None, *[None] * (len(where) + 1)
 
-def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.sizes = inputs[3:5]
+    def weight_gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (outputs, inputs, *arrays), needed = ctx.saved_tensors, ctx.needs_input_grad
+        where = [*arrays, *ctx.sizes]
+        grads = pull_back_weight_gradient(multiply_on(where), outputs, inputs, grad, needed)
+        return *grads, *[None] * (len(where) + 1)
 
-
-def _weight_gradient_backward(
-    product: Operator, ctx: Any, grad: torch.Tensor
-) -> tuple[torch.Tensor | None, ...]:
-    outputs, inputs, coords = ctx.saved_tensors
-    multiply, needed = _multiply_on(product, coords, ctx.sizes), ctx.needs_input_grad
-    return *pull_back_weight_gradient(multiply, outputs, inputs, grad, needed), *[None] * 4
+    product.register_autograd(product_backward, setup_context=save_product)
+    weight_gradient.register_autograd(weight_gradient_backward, setup_context=save_weight_gradient)
 
 
 submanifold_product = define_convolution("", Products)

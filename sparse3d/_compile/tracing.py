@@ -11,7 +11,8 @@ from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._tensors.coordinates import Coordinates
 
 from .._arrays.framework import TORCH, coordinates_of
-from .._private import call_untraced, is_recording
+from .._private import call_untraced, has_unknown_sizes, is_recording
+from .attributes import TRACES_SITES
 
 # Enough for every level of a U-Net to find its maps again in the next layer.
 _RECENT_SITE_SETS = 8
@@ -33,6 +34,11 @@ def untraced(function: Function) -> Function:
 def is_traced() -> bool:
     """Whether this code's operations are going into a graph, by any tracer."""
     return torch.compiler.is_compiling() or is_recording()
+
+
+def traces_sites() -> bool:
+    """Whether this code is going into a graph whose row counts may depend on the data."""
+    return TRACES_SITES and is_traced() and has_unknown_sizes()
 
 
 def snapshot_of(coords: torch.Tensor) -> torch.Tensor:
@@ -58,9 +64,20 @@ def sites_of(coords: torch.Tensor, axes: int) -> SiteSet:
     # By content: a compiled graph reuses buffers and does not count their versions.
     elif sites is None or not ops.equal(sites.coords, TORCH.to_plan(coords)):
         sites = (coordinates or Coordinates(TORCH, coords)).sites()
+    _remember(storage, sites)
+    return sites
+
+
+def coords_of(sites: SiteSet, like: torch.Tensor) -> torch.Tensor:
+    """A new array of these sites, by which the next operator finds them."""
+    coords = TORCH.from_plan(sites.ops.copy(sites.coords), like)
+    _remember(coords.untyped_storage(), sites)
+    return coords
+
+
+def _remember(storage: torch.UntypedStorage, sites: SiteSet) -> None:
     with _recent_lock:
         _recent.pop(storage, None)
         _recent[storage] = sites
         while len(_recent) > _RECENT_SITE_SETS:
             _recent.pop(next(iter(_recent)), None)
-    return sites

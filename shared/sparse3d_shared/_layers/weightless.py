@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from typing import Any, ClassVar, Generic
 
-from .._core.checks import Size, axes_of, check_choice, checked_sizes, plain_size
+from .._core.checks import Size, Sizes, axes_of, check_choice, checked_sizes, plain_size
 from .._core.framework import A
 from .._ops import collapsing, pooling, resampling
-from .._ops.convolution import describe, rule_of
+from .._ops.convolution import Convolution, describe, rule_of
 from .._tensors.sparse import Self as Sparse
 from .._tensors.varlen import VarLenBase
 from .parts import Parts
@@ -57,6 +57,10 @@ class PoolBase(WeightlessBase, Generic[Sparse]):
         settings = self.stride, self.dilation, self.padding, self.site_rule
         conv = describe(parts.framework, "forward", *settings, axes=self._axes)
         kernel = checked_sizes("kernel_size", self.kernel_size, self._axes)
+        return self._pooled(x, conv, kernel)
+
+    def _pooled(self, x: Sparse, conv: Convolution, kernel: Sizes) -> Sparse:
+        parts = self._parts
         return pooling.pool_windows(
             x, parts.reduce_rows, self._op, conv, kernel, parts.backend_for, self.indice_key
         )
@@ -74,6 +78,9 @@ class GlobalPoolBase(WeightlessBase):
 
     def forward(self, x: VarLenBase[A]) -> A:
         self._parts.var_len._check_instance("x", x)
+        return self._pooled(x)
+
+    def _pooled(self, x: VarLenBase[A]) -> A:
         return pooling.pool_samples(x, self._parts.reduce_rows, self._op)
 
 

@@ -140,8 +140,7 @@ def _checked_output_padding(output_padding: Any, stride: Sizes, dilation: Sizes)
 _remembered = functools.lru_cache(_REMEMBERED)(_checked)
 
 
-@functools.lru_cache(_REMEMBERED)
-def rule_of(conv: Convolution, kernel: tuple[int, ...]) -> SiteRule:
+def uncached_rule_of(conv: Convolution, kernel: tuple[int, ...]) -> SiteRule:
     """The site rule, and in it the geometry, of `conv`. A box has the size `kernel`."""
     kernel, is_cross = conv.cross or kernel, conv.cross is not None
     if conv.padding is None and conv.site_rule == "minkowski":
@@ -155,6 +154,9 @@ def rule_of(conv: Convolution, kernel: tuple[int, ...]) -> SiteRule:
     if conv.kind == "transposed":
         return Spreading(geometry, conv.output_padding)
     return SITE_RULES[conv.site_rule](geometry)
+
+
+rule_of = functools.lru_cache(_REMEMBERED)(uncached_rule_of)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +187,7 @@ def plan_convolution(
             return _plan_inverse_onto(x, conv, rule, indice_key, onto, search)
         return _plan_onto(x, rule, onto, search)
     sites, is_inverse = x._current_sites(), conv.kind == "inverse"
-    if conv.keeps_sites and not (is_inverse and _names_a_link(sites, indice_key)):
+    if conv.keeps_sites and not (is_inverse and names_a_link(sites, indice_key)):
         # The commonest call by far. Sets with other extents share this cache, but not the checks.
         key = conv, kernel, sites.extent
         plan = sites.cache.get(key)
@@ -197,7 +199,7 @@ def plan_convolution(
         return plan
     rule = rule_of(conv, kernel)
     if is_inverse:
-        link = _checked_link(sites.link, conv, rule.geometry, indice_key)
+        link = checked_link(sites.link, conv, rule.geometry, indice_key)
         neighbours = link.parent.child_map(link.rule, sites, search).reversed()
         report_kernel(x, link.parent, link.rule, undoes=True)
         return ConvPlan(neighbours, link.parent, scale_before(x, link.rule))
@@ -231,8 +233,8 @@ def _plan_inverse_onto(
 ) -> ConvPlan:
     """The adjoint of the layer that `x` is linked to, or else of one with this layer's settings."""
     sites, undone = x._sites, own
-    if sites.link is not None and (not conv.keeps_sites or _names_a_link(sites, indice_key)):
-        undone = _checked_link(sites.link, conv, own.geometry, indice_key).rule
+    if sites.link is not None and (not conv.keeps_sites or names_a_link(sites, indice_key)):
+        undone = checked_link(sites.link, conv, own.geometry, indice_key).rule
     elif max(conv.stride) > 1 and getattr(onto, "_scale", None) == scale_after(x, own):
         raise ValueError(
             "Without a link an inverse convolution leads to finer sites, but onto is coarser than "
@@ -262,14 +264,14 @@ def _plan_onto(x: SparseBase, rule: SiteRule, onto: Any, search: Search) -> Conv
     return ConvPlan(x._sites.map_onto(targets, rule.geometry, rule.refines, search), targets, scale)
 
 
-def _names_a_link(sites: SiteSet, indice_key: Hashable) -> bool:
+def names_a_link(sites: SiteSet, indice_key: Hashable) -> bool:
     link = None if indice_key is None else sites.link
     while link is not None and link.indice_key != indice_key:
         link = link.parent.link
     return link is not None
 
 
-def _checked_link(
+def checked_link(
     link: Link | None, conv: Convolution, own: KernelGeometry, indice_key: Hashable
 ) -> Link:
     if link is None:
@@ -304,6 +306,11 @@ def _checked_link(
             f"{geometry.padding}, or leave it out; got {conv.padding}."
         )
     return link
+
+
+def check_axes(x: SparseBase, conv: Convolution) -> None:
+    if x._coordinates.axes != len(conv.stride):
+        raise _other_axes(x, conv)
 
 
 def _other_axes(x: SparseBase, conv: Convolution) -> ValueError:

@@ -22,10 +22,7 @@ def group_normalise(
 ) -> Array:
     """The features normalised per sample and group, in float32 at least."""
     report_unbounded("normalises over a whole sample")
-    x._check_channels(1, channels)
-    x._framework.check_floating("This layer", x.feats)
-    if weight is not None:
-        x._framework.check_same_device("weight", weight, "feats", x.feats)
+    check_group_operands(x, channels, weight)
     framework, samples, shape = x._framework, x._samples, tuple(x.feats.shape)
     values = framework.widened(x.feats).reshape((shape[0], groups, math.prod(shape[1:]) // groups))
 
@@ -35,7 +32,21 @@ def group_normalise(
     centred = values - spread_over_rows(framework, means(values), samples, values)
     scale = framework.xp.rsqrt(means(centred * centred) + eps)
     out = (centred * spread_over_rows(framework, scale, samples, values)).reshape(shape)
-    per_channel = (channels, *(1,) * (len(shape) - 2))
+    return scale_channels(framework, out, weight, bias)
+
+
+def check_group_operands(x: VarLenBase, channels: int, weight: Array | None) -> None:
+    x._check_channels(1, channels)
+    x._framework.check_floating("This layer", x.feats)
+    if weight is not None:
+        x._framework.check_same_device("weight", weight, "feats", x.feats)
+
+
+def scale_channels(
+    framework: Framework, out: Array, weight: Array | None, bias: Array | None
+) -> Array:
+    """`scale_and_shift` along axis 1."""
+    per_channel = (out.shape[1], *(1,) * (out.ndim - 2))
     weight, bias = (p if p is None else p.reshape(per_channel) for p in (weight, bias))
     return scale_and_shift(framework, out, weight, bias)
 

@@ -46,7 +46,7 @@ def pool_samples(x: VarLenBase, reduce_rows: ReduceRows, op: str) -> Array:
     ops = framework.plan_ops(feats)
     if op == "mean":
         framework.check_floating("A mean", feats)
-    rows = samples.cache.get_or_build(("pooling", ops), lambda: _rows_of_samples(ops, samples))
+    rows = rows_of_samples(ops, samples)
     if op == "max":
         return reduce_rows("max", rows, feats)
     sums = reduce_rows("sum", rows, framework.widened(summable(framework, feats)))
@@ -55,7 +55,10 @@ def pool_samples(x: VarLenBase, reduce_rows: ReduceRows, op: str) -> Array:
     return framework.astype(sums, feats.dtype) if framework.is_floating(feats) else sums
 
 
-def _rows_of_samples(ops: PlanOps, samples: Samples) -> RowMap:
-    sources = ops.arange(samples.offsets[-1]) if samples.order is None else samples.order
-    starts = ops.adopt(np.array(samples.offsets, np.int64))
-    return RowMap(ops, starts, ops.adopt(sources), len(sources))
+def rows_of_samples(ops: PlanOps, samples: Samples) -> RowMap:
+    def build() -> RowMap:
+        sources = ops.arange(samples.offsets[-1]) if samples.order is None else samples.order
+        starts = ops.adopt(np.array(samples.offsets, np.int64))
+        return RowMap(ops, starts, ops.adopt(sources), len(sources))
+
+    return samples.cache.get_or_build(("pooling", ops), build)

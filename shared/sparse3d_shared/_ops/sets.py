@@ -116,20 +116,25 @@ def _plan_union(inputs: Sequence[SparseBase]) -> tuple[SiteSet, list[RowMap]]:
 
 def row_mask(x: SparseBase, name: str, mask: Any, width: int) -> PlanArray:
     """A bool (N, width) array, or a tensor of one on the sites of `x`, as a plan array."""
+    values = checked_mask(x, name, mask, width)
+    if isinstance(mask, SparseBase) and not x._sites.same_sites(mask._sites):
+        raise ValueError(
+            f"{name} must lie on the sites of x, in their order; got other coords. "
+            f"To use its rows anyway, pass {name}.feats."
+        )
+    return x._sites.ops.adopt(x._framework.to_plan(values))
+
+
+def checked_mask(x: SparseBase, name: str, mask: Any, width: int) -> Array:
     framework, rows = x._framework, x.feats.shape[0]
     values: Array = mask.feats if isinstance(mask, SparseBase) else mask
     framework.check_array(name, values)
     framework.check_same_device(name, values, "x", x.feats)
     if "bool" not in str(values.dtype):
         raise TypeError(f"{name} must be bool, got {values.dtype}. Compare it with a threshold.")
-    if tuple(values.shape) != (rows, width) and (width, *values.shape) != (1, rows):
+    if tuple(values.shape) != ((rows,) if values.ndim == width == 1 else (rows, width)):
         raise ValueError(
             f"{name} must have a row for each row of x, shape {(rows, width)}; "
             f"got {tuple(values.shape)}."
         )
-    if isinstance(mask, SparseBase) and not x._sites.same_sites(mask._sites):
-        raise ValueError(
-            f"{name} must lie on the sites of x, in their order; got other coords. "
-            f"To use its rows anyway, pass {name}.feats."
-        )
-    return x._sites.ops.adopt(framework.to_plan(values))
+    return values

@@ -14,6 +14,7 @@ class Coordinates:
     """Shared by every tensor with the same `coords` array, so an edit reaches them all at once."""
 
     is_recorded = False  # Made under a tracer, so it holds that run's values and no later one's.
+    origin: Any = None  # How a compiled graph made them, until they have a site set.
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class Coordinates:
 
     def declaring(self, batch_size: int | None, like: Array) -> "Coordinates":
         """These with a batch size, or none. The site set is kept if B stays the same."""
-        if (batch_size, 0) == (self.batch_size, self.min_batch_size):
+        if self.origin is None and (batch_size, 0) == (self.batch_size, self.min_batch_size):
             return self
         coordinates = Coordinates(self._framework, self.coords(like), batch_size, self.extent)
         sites = self.sites()
@@ -74,9 +75,8 @@ class Coordinates:
 
     def _needs_nothing_in_trace(self) -> bool:
         framework, coords = self._framework, self._coords
-        return (
-            coords is not None and coords.dtype == framework.xp.int32 and framework.is_recording()
-        )
+        is_narrow = coords is not None and coords.dtype == framework.xp.int32
+        return is_narrow and (framework.is_tracing() or framework.is_recording())
 
     @untraced
     def _make_coords(self, like: Array) -> Array:
@@ -103,6 +103,8 @@ class Coordinates:
         if self._sites is not None and self._sites.ops == framework.plan_ops(coords):
             # With no version recorded, its first use compares the contents.
             coordinates._sites = self._sites
+        elif self.origin is not None:
+            coordinates.origin = self.origin
         return coordinates
 
     @untraced
@@ -111,6 +113,8 @@ class Coordinates:
 
     def current_sites(self) -> SiteSet:
         """`sites`, for a caller that is untraced already."""
+        if self.origin is not None:
+            self._sites, self.origin = self.origin.settle(self), None
         if self._sites is None or (self._coords is not None and self._was_edited(self._sites)):
             framework, coords = self._framework, self.coords(self._coords)
             check_coords(framework, coords, axes=self.axes)  # An edit in place can reshape it.

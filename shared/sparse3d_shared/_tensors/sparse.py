@@ -161,7 +161,7 @@ class SparseBase(VarLenBase[A]):
     @property
     def scale(self) -> Scale:
         """A voxel's size along each axis, as a `Fraction` of the finest. Strides multiply it."""
-        return self._assigned_scale[0] if self._assigned_scale else self._scale_factors
+        return self._assigned_scale[0] if self._assigned_scale else self._scale
 
     @scale.setter
     def scale(self, value: Any) -> None:
@@ -183,7 +183,8 @@ class SparseBase(VarLenBase[A]):
 
     @property
     def _scale(self) -> Scale:
-        return self._scale_factors
+        factors: Any = self._scale_factors  # A compiled graph leaves its arithmetic for later.
+        return factors if type(factors) is tuple else factors.settled()
 
     @_scale.setter
     def _scale(self, scale: Any) -> None:
