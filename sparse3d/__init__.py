@@ -53,6 +53,7 @@ from ._norms import (
     SparseLayerNorm,
     SparseLayerNorm32,
 )
+from ._onnx.export import export_onnx
 from ._points import devoxelize, grid_sample_3d, merge_duplicates, voxelize
 from ._pointwise import (
     SparseActivation,
@@ -148,6 +149,7 @@ __all__ = [
     "conv_fans",
     "devoxelize",
     "draw_voxels",
+    "export_onnx",
     "fuse",
     "grid_sample_3d",
     "kaiming_normal_",

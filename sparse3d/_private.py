@@ -4,7 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -33,11 +34,13 @@ is_zero_tensor = torch.Tensor._is_zerotensor
 # Whether a gradient is one of many, as `is_grads_batched` makes them. It has no memory either.
 is_batched = torch._C._functorch.is_legacy_batchedtensor
 
+_recorded_forms: ContextVar[Mapping[Any, Any] | None] = ContextVar("forms", default=None)
+
 
 @torch._disable_dynamo
 def _call_with_dynamo_off(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_recording():
-        raise _not_recordable(function.__qualname__)
+        return _record(function, *args, **kwargs)
     return function(*args, **kwargs)
 
 
@@ -48,8 +51,25 @@ def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     if torch.compiler.is_dynamo_compiling() or _frame_hook() is not None:
         return _call_with_dynamo_off(function, *args, **kwargs)
     if is_recording():
-        raise _not_recordable(function.__qualname__)
+        return _record(function, *args, **kwargs)
     return function(*args, **kwargs)
+
+
+def _record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    form = (_recorded_forms.get() or {}).get(function)
+    if form is None:
+        raise _not_recordable(function.__qualname__)
+    return form(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def recording_as(forms: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Give a tracer other forms of some functions that `call_untraced` would refuse."""
+    token = _recorded_forms.set(forms)
+    try:
+        yield
+    finally:
+        _recorded_forms.reset(token)
 
 
 def call_uncompiled(function: Callable[..., Any], /, *args: Any) -> Any:
@@ -143,6 +163,8 @@ def is_known(condition: Any) -> bool:
 assume = torch._check
 # Checks a bool tensor. Given a message, it is a step that no compiler drops.
 assert_in_graph = torch._assert_async
+# Has `torch.fx` keep an operator whose result nothing uses.
+keep_in_graphs = torch.fx.node.has_side_effect
 
 
 def flop_counters() -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from sparse3d_shared._core.checks import Size, checked_sizes
 from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
@@ -137,6 +138,20 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
     def spatial_shape(self) -> torch.Size:
         """The declared extent, else the largest coordinate + 1."""
         return torch.Size(super().spatial_shape)
+
+    def to_dense(self, shape: Size | None = None) -> torch.Tensor:  # type: ignore[override]
+        coordinates = self._coordinates
+        extent = coordinates.extent if shape is None else shape
+        is_grid = isinstance(extent, (tuple, list)) and len(extent) == coordinates.axes
+        if not (traces_sites() and (is_grid or isinstance(extent, int))):
+            return super().to_dense(shape)
+        extent = checked_sizes("shape", extent, coordinates.axes, 0, 2**31)
+        count = in_graph.batch_size(coordinates)
+        grid = in_graph.dense(self._feats, coordinates.traced_coords, count, extent)
+        axes = list(range(1, 1 + coordinates.axes))
+        return grid.permute(0, *range(1 + len(axes), grid.ndim), *axes)
+
+    to_dense.__doc__ = SparseBase.to_dense.__doc__
 
     @untraced
     def to_sparse_coo(self) -> torch.Tensor:

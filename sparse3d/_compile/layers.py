@@ -166,6 +166,10 @@ def _check_same_sites(x: SparseBase, other: SparseBase) -> None:
         assume(x.feats.shape[0] == other.feats.shape[0])
 
 
+def check_sites(coords: torch.Tensor, extent: Sizes, count: int | None) -> None:
+    assert_in_graph(operators.valid_sites(coords, list(extent), count), "valid sites")
+
+
 def batch_size(coordinates: Coordinates) -> int:
     return origin_of(coordinates).root.batch_size()
 
@@ -190,7 +194,8 @@ def group_normalised(x: SparseBase, groups: int, eps: float) -> torch.Tensor:
 
 
 def dense(feats: torch.Tensor, coords: torch.Tensor, count: int, extent: Sizes) -> torch.Tensor:
-    """The channels-last grid, for coords that lie in it."""
+    """The channels-last grid of `count` samples."""
+    check_sites(coords, extent, count)
     cells, volume = coords[:, 0].long(), count
     for axis, size in enumerate(extent):
         cells, volume = cells * size + coords[:, axis + 1], volume * size

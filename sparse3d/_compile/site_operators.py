@@ -16,7 +16,7 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry, tap_count
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 from sparse3d_shared._geometry.row_maps import RowMap
 from sparse3d_shared._geometry.site_rules import RULES, SiteRule, Spreading
-from sparse3d_shared._geometry.sites import SiteSet
+from sparse3d_shared._geometry.sites import SiteSet, check_batch_indices
 from sparse3d_shared._ops.pooling import rows_of_samples
 from sparse3d_shared._tensors.mismatch import different_sites
 
@@ -24,6 +24,7 @@ from .._arrays.framework import TORCH
 from .._autograd.products import multiply_untracked, own_precision
 from .._autograd.row_reduce import pull_back_rows, reduce_rows
 from .._backends import backend_for
+from .._private import keep_in_graphs
 from .operators import OPTIONS, differentiate_products, refuse_cuda_graph
 from .tracing import coords_of, sites_of
 
@@ -116,7 +117,31 @@ def same_sites(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return torch.ones((), dtype=torch.bool, device="cpu")
 
 
-same_sites.register_fake(lambda *_: torch.empty((), dtype=torch.bool, device="cpu"))
+@_operator("valid_sites", "Tensor coords, SymInt[] extent, SymInt? batch_size")
+def valid_sites(coords: torch.Tensor, extent: list[int], batch_size: int | None) -> torch.Tensor:
+    """True, on the CPU, or an error unless the coords are distinct and lie in this grid."""
+    sites = _sites(coords, len(extent))
+    check_batch_indices(0, sites.bounds()[1][0], batch_size)
+    sites.variant(tuple(extent), None).index  # noqa: B018
+    return torch.ones((), dtype=torch.bool, device="cpu")
+
+
+for _check in (same_sites, valid_sites):
+    _check.register_fake(lambda *_: torch.empty((), dtype=torch.bool, device="cpu"))
+# The ONNX exporter removes assertions, and with them whatever only they use.
+keep_in_graphs(torch.ops.sparse3d.same_sites.default)
+keep_in_graphs(torch.ops.sparse3d.valid_sites.default)
+
+
+@_operator("with_unknown_rows", "Tensor array")
+def with_unknown_rows(array: torch.Tensor) -> torch.Tensor:
+    """A copy, of which a tracer does not know the number of rows."""
+    return array.clone(memory_format=torch.contiguous_format)
+
+
+with_unknown_rows.register_fake(
+    lambda array: array.new_empty((_unknown_size(MAX_ROWS), *array.shape[1:]))
+)
 
 
 @_operator("samples", "Tensor coords, int axes, SymInt least")

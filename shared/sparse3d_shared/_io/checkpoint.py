@@ -15,10 +15,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from .._core.checks import type_name
+from .drafts import FilePath, checked_path, draft_of
 from .model_state import ModelState, listed
 from .storage import Storage
 
-FilePath = str | os.PathLike[str]
 Metadata = Mapping[str, str] | None
 
 FILE_FORMAT = "1"
@@ -100,22 +100,8 @@ class Files:
         )
 
     def _save(self, path: FilePath, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
-        target = _checked_path(path).resolve()
-        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
-        if not target.parent.is_dir():
-            raise FileNotFoundError(f"The folder of {path} does not exist. Create it first.")
-        try:
-            draft.touch()
-            # safetensors may make a file that only its owner can read.
-            mode = (target if target.is_file() else draft).stat().st_mode
+        with draft_of(path) as draft:
             self._storage.write(draft, arrays, {_VERSION: FILE_FORMAT} | metadata)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            with contextlib.suppress(OSError):  # Some network and object-store mounts refuse.
-                draft.chmod(mode)
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _load(self, path: FilePath, kinds: list[str]) -> tuple[dict[str, str], dict[str, Any]]:
         header = _read_header(path)
@@ -132,7 +118,7 @@ def read_user_metadata(path: FilePath) -> dict[str, str]:
 
 
 def _read_header(path: FilePath) -> dict[str, str]:
-    _checked_path(path).open("rb").close()  # For the usual errors, which name the file.
+    checked_path(path).open("rb").close()  # For the usual errors, which name the file.
     try:
         with safe_open(os.fspath(path), "np") as file:
             header = file.metadata() or {}
@@ -162,12 +148,6 @@ def _with_arrays(value: Any, arrays: dict[str, Any]) -> Any:
     if value.keys() == {"array"}:
         return arrays[value["array"]]
     return {key: _with_arrays(item, arrays) for key, item in value.items()}
-
-
-def _checked_path(path: Any) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path must be a string or a Path, got {type_name(path)}.")
-    return Path(path)
 
 
 def _checked_metadata(metadata: Metadata) -> dict[str, str]:
