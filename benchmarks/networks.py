@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -38,11 +38,11 @@ NETWORKS = {
 Case = tuple[str, str, Callable[..., Any], Scene]
 
 
-def parse_options(description: str) -> argparse.Namespace:
+def parse_options(description: str, networks: Iterable[str] = NETWORKS) -> argparse.Namespace:
     parser = workload_parser(description, rounds=5)
     parser.add_argument("--resolution", type=int, default=128, help="of the shell, with no folder")
     parser.add_argument("--widths", nargs="+", type=int, help="the channels of each stage")
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=networks)
     return parser.parse_args()
 
 
@@ -81,6 +81,23 @@ def check_rows(name: str, actual: tuple[Any, Any], expected: tuple[Any, Any]) ->
     check(name, features, wanted)
 
 
+def spconv_rival(case: Case, ours: nn.Module) -> dict[str, Callable[[], Any]]:
+    """The same network in spconv, if that is installed, once both give the same result."""
+    if not HAS_SPCONV:
+        return {}
+    import spconv.pytorch as real
+
+    name, workload, build, scene = case
+    theirs = build(real).eval()
+    theirs.load_state_dict(ours.state_dict())
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # spconv's CPU results are right only on one thread.
+    expected = infer(theirs, real, scene)
+    torch.set_num_threads(threads)
+    check_rows(f"the {name} on {workload}", infer(ours, ADAPTER, scene), expected)
+    return {"spconv": partial(infer, theirs, real, scene)}
+
+
 def race_inference(case: Case, rounds: int) -> list[float | None]:
     """Our times unchanged and fused, spconv's, both speed-ups, and the fused share of dense."""
     name, workload, build, scene = case
@@ -97,17 +114,7 @@ def race_inference(case: Case, rounds: int) -> list[float | None]:
         "dense": dense,
     }
     check_rows(f"the fused {name} on {workload}", rivals["fused"](), rivals["ours"]())
-    if HAS_SPCONV:
-        import spconv.pytorch as real
-
-        theirs = build(real).eval()
-        theirs.load_state_dict(ours.state_dict())
-        rivals["spconv"] = partial(infer, theirs, real, scene)
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # spconv's CPU results are right only on one thread.
-        expected = rivals["spconv"]()
-        torch.set_num_threads(threads)
-        check_rows(f"the {name} on {workload}", rivals["ours"](), expected)
+    rivals |= spconv_rival(case, ours)
     ms = {rival: 1e3 * seconds for rival, seconds in race(rivals, rounds).items()}
     gains = [ms["spconv"] / ms[side] if HAS_SPCONV else None for side in ("ours", "fused")]
     share = operations / ms["fused"] / (dense_operations / ms["dense"])

@@ -48,7 +48,7 @@ class SparseSequential(nn.Sequential, SparseModule):
             if is_spconv_module(module):
                 input = module(input)
             elif isinstance(input, SparseConvTensor):
-                if len(input.indices):
+                if isinstance(rows := input.indices.shape[0], torch.SymInt) or rows:
                     input = input.replace_feature(module(input.features))
             elif isinstance(input, Proxy) and not self._has_leaves_for(input.tracer):
                 features = module(recorded_call(features_in, input))
@@ -151,6 +151,8 @@ class AddTable(Table):
 def _check_table(name: str, tensors: Sequence[SparseConvTensor], joins: bool) -> None:
     for x in tensors:
         check_tensor(x)
+    if any(isinstance(x.indices.shape[0], torch.SymInt) for x in tensors):
+        return  # A tracer has no counts to compare.
     sizes = [
         (*x.features.shape[1:], len(x.indices), tuple(map(int, x.spatial_shape)), x.batch_size)
         for x in tensors

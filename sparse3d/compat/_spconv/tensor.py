@@ -230,6 +230,8 @@ class SparseConvTensor:
                 f"With spatial_shape {shape}, features must be (N, C) and indices "
                 f"(N, {1 + len(shape)}); got {tuple(features.shape)} and {tuple(indices.shape)}."
             )
+        if isinstance(self.batch_size, torch.SymInt):  # An exporter's, which the indices decide.
+            return shape, self.batch_size
         batch_size = checked_int("batch_size", self.batch_size, 0)
         check_batch_size(batch_size)
         return shape, batch_size
