@@ -163,8 +163,6 @@ def is_known(condition: Any) -> bool:
 assume = torch._check
 # Checks a bool tensor. Given a message, it is a step that no compiler drops.
 assert_in_graph = torch._assert_async
-# Has `torch.fx` keep an operator whose result nothing uses.
-keep_in_graphs = torch.fx.node.has_side_effect
 
 
 def flop_counters() -> list[Any]:

@@ -75,11 +75,8 @@ class Ancestor:
         return made_in_graph(coords, self.extent, self.origin)
 
     def sites(self) -> SiteSet:
-        if self.origin.is_root and self.origin.root.coordinates.has_sites:
-            return self.restored().sites()
         # The set that the graph used has the maps already.
-        used, coordinates = sites_of(self.snapshot, self.axes), self.restored()
-        sites = coordinates.sites()
+        used, sites = sites_of(self.snapshot, self.axes), self.restored().sites()
         return sites.merged(used.variant(None, None)) if sites.same_sites(used) else sites
 
 

@@ -24,7 +24,6 @@ from .._arrays.framework import TORCH
 from .._autograd.products import multiply_untracked, own_precision
 from .._autograd.row_reduce import pull_back_rows, reduce_rows
 from .._backends import backend_for
-from .._private import keep_in_graphs
 from .operators import OPTIONS, differentiate_products, refuse_cuda_graph
 from .tracing import coords_of, sites_of
 
@@ -33,7 +32,7 @@ _BETWEEN = f"Tensor fine, Tensor coarse, {_WINDOW}"
 _SAMPLES = "Tensor coords, int axes, SymInt batch_size"
 
 
-def _operator(name: str, arguments: str) -> Any:
+def operator(name: str, arguments: str) -> Any:
     return torch.library.custom_op(
         f"sparse3d::{name}", **OPTIONS, schema=f"({arguments}) -> Tensor"
     )
@@ -68,11 +67,11 @@ def _rows(coords: torch.Tensor, axes: int) -> int:
     return coords.shape[0] if coords.ndim == 2 else coords.shape[0] // (1 + axes)
 
 
-def _unknown_size(most: int) -> Any:
+def unknown_size(most: int) -> Any:
     return torch.library.get_ctx().new_dynamic_size(max=most)
 
 
-@_operator(
+@operator(
     "output_sites",
     f"Tensor coords, str rule, {_WINDOW}, SymInt[] extent, SymInt[] output_extent",
 )
@@ -95,10 +94,10 @@ def _reach(rule: Spreading, extent: Sequence[int]) -> list[int]:
 
 @output_sites.register_fake
 def _(coords: torch.Tensor, name: str, kernel: list[int], *_: Any) -> torch.Tensor:
-    return coords.new_empty((_unknown_size(MAX_ROWS), 1 + len(kernel)), dtype=torch.int32)
+    return coords.new_empty((unknown_size(MAX_ROWS), 1 + len(kernel)), dtype=torch.int32)
 
 
-@_operator("restore", "Tensor snapshot, int axes")
+@operator("restore", "Tensor snapshot, int axes")
 def restore(snapshot: torch.Tensor, axes: int) -> torch.Tensor:
     """The coords that a snapshot was taken of, with their maps."""
     return coords_of(_sites(snapshot, axes), snapshot)
@@ -107,17 +106,17 @@ def restore(snapshot: torch.Tensor, axes: int) -> torch.Tensor:
 restore.register_fake(lambda snapshot, axes: snapshot.new_empty((_rows(snapshot, axes), 1 + axes)))
 
 
-@_operator("same_sites", "Tensor first, Tensor second")
+@operator("same_sites", "Tensor first, Tensor second")
 def same_sites(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """True, on the CPU, or an error that shows how two arrays of coords differ."""
     refuse_cuda_graph(first)
-    if first.shape != second.shape or not torch.equal(first.long(), second.long()):
+    if not torch.equal(first.long(), second.long()):
         ours, theirs = (sites_of(each, each.shape[1] - 1) for each in (first, second))
         raise different_sites(ours, theirs, ((), ()))
     return torch.ones((), dtype=torch.bool, device="cpu")
 
 
-@_operator("valid_sites", "Tensor coords, SymInt[] extent, SymInt? batch_size")
+@operator("valid_sites", "Tensor coords, SymInt[] extent, SymInt? batch_size")
 def valid_sites(coords: torch.Tensor, extent: list[int], batch_size: int | None) -> torch.Tensor:
     """True, on the CPU, or an error unless the coords are distinct and lie in this grid."""
     sites = _sites(coords, len(extent))
@@ -128,32 +127,6 @@ def valid_sites(coords: torch.Tensor, extent: list[int], batch_size: int | None)
 
 for _check in (same_sites, valid_sites):
     _check.register_fake(lambda *_: torch.empty((), dtype=torch.bool, device="cpu"))
-# The ONNX exporter removes assertions, and with them whatever only they use.
-keep_in_graphs(torch.ops.sparse3d.same_sites.default)
-keep_in_graphs(torch.ops.sparse3d.valid_sites.default)
-
-
-@_operator("with_unknown_rows", "Tensor array")
-def with_unknown_rows(array: torch.Tensor) -> torch.Tensor:
-    """A copy, of which a tracer does not know the number of rows."""
-    return array.clone(memory_format=torch.contiguous_format)
-
-
-with_unknown_rows.register_fake(
-    lambda array: array.new_empty((_unknown_size(MAX_ROWS), *array.shape[1:]))
-)
-
-
-@_operator("samples", "Tensor coords, int axes, SymInt least")
-def samples(coords: torch.Tensor, axes: int, least: int) -> torch.Tensor:
-    """Zeros: one for each sample up to the last that has a row, and `least` at least."""
-    count = _sites(coords, axes).bounds()[1][0] + 1
-    return coords.new_zeros(max(count, least), dtype=torch.int32)
-
-
-samples.register_fake(
-    lambda coords, *_: coords.new_empty(_unknown_size(MAX_SAMPLES), dtype=torch.int32)
-)
 
 
 def _table(
@@ -177,7 +150,7 @@ def _given(first: Any, second: Any) -> torch.Tensor:
     return second if first is None else first
 
 
-@_operator(
+@operator(
     "gather_multiply_between",
     f"Tensor feats, Tensor weight, Tensor? bias, {_BETWEEN}, bool backwards",
 )
@@ -198,7 +171,7 @@ def _(feats: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
     return feats.new_empty((rows, weight.shape[0] * weight.shape[1]))
 
 
-@_operator("weight_gradient_between", f"Tensor outputs, Tensor inputs, {_BETWEEN}, SymInt groups")
+@operator("weight_gradient_between", f"Tensor outputs, Tensor inputs, {_BETWEEN}, SymInt groups")
 def _weight_gradient(outputs: torch.Tensor, inputs: torch.Tensor, *rest: Any) -> torch.Tensor:
     *where, groups = rest
     operands = outputs, inputs, _table(where, inputs, outputs), groups
@@ -224,11 +197,11 @@ def _define_pooling(name: str, where: str, rows_of: Any, row_count: Any) -> Any:
         rows = rows_of(feats, *where)
         return ("sum", rows.averaged()) if op == "mean" else (op, rows)
 
-    @_operator(name, f"Tensor feats, str op, {where}")
+    @operator(name, f"Tensor feats, str op, {where}")
     def pool(feats: torch.Tensor, op: str, *where: Any) -> torch.Tensor:
         return reduce_rows(*plan(feats, op, where), feats.detach()).contiguous()
 
-    @_operator(f"{name}_gradient", f"Tensor grad, Tensor feats, str op, {where}")
+    @operator(f"{name}_gradient", f"Tensor grad, Tensor feats, str op, {where}")
     def gradient(grad: torch.Tensor, feats: torch.Tensor, op: str, *where: Any) -> torch.Tensor:
         return pull_back_rows(*plan(feats, op, where), feats.detach(), grad.detach()).contiguous()
 

@@ -1,22 +1,56 @@
 """A model as a program of plain `feats` and `coords`, whatever kind of tensor it takes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from sparse3d_shared._core.checks import type_name
+from sparse3d_shared._core.checks import MAX_ROWS, type_name
 
 from .._compile import layers as in_graph
 from .._compile import site_operators as operators
 from .._compile.batch_norm import OnAnyRows
 from .._compile.tracing import is_traced
-from .._private import assume, recording_as
+from .._private import assert_in_graph, assume, recording_as
 from .._tensors import SparseTensor, VarLenTensor
 from ..compat._spconv.graph import RECORDED_FORMS
 from ..compat._spconv.tensor import SparseConvTensor
+
+
+@operators.operator("with_unknown_rows", "Tensor array")
+def _with_unknown_rows(array: torch.Tensor) -> torch.Tensor:
+    return array.clone(memory_format=torch.contiguous_format)
+
+
+@operators.operator("provided", "Tensor array, Tensor condition")
+def _provided(array: torch.Tensor, condition: torch.Tensor) -> torch.Tensor:
+    assert_in_graph(condition, "An assertion of the model failed.")
+    return array.clone(memory_format=torch.contiguous_format)
+
+
+_with_unknown_rows.register_fake(
+    lambda array: array.new_empty((operators.unknown_size(MAX_ROWS), *array.shape[1:]))
+)
+_provided.register_fake(lambda array, _: array.new_empty(array.shape))
+
+
+class _Assertions(TorchFunctionMode):
+    """Collects them, since the ONNX exporter drops whatever no output depends on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conditions: list[torch.Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is assert_in_graph:
+            return self.conditions.append(args[0].reshape(()))
+        return func(*args, **(kwargs or {}))
 
 
 def arrays_of(example: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,10 +77,14 @@ class OnArrays(nn.Module):
         if not is_traced():
             return _named(self.model(*self._arguments(feats, coords)))
         # With no row count to go by, a model that branches on one fails and is not frozen.
-        feats, coords = operators.with_unknown_rows(feats), operators.with_unknown_rows(coords)
+        feats, coords = _with_unknown_rows(feats), _with_unknown_rows(coords)
         assume(feats.shape[0] == coords.shape[0])
-        with OnAnyRows(), recording_as(RECORDED_FORMS):
-            return _named(self.model(*self._arguments(feats, coords)))
+        with _Assertions() as assertions, OnAnyRows(), recording_as(RECORDED_FORMS):
+            named = _named(self.model(*self._arguments(feats, coords)))
+        if assertions.conditions:
+            first, holds = next(iter(named)), functools.reduce(torch.logical_and, assertions.conditions)
+            named[first] = _provided(named[first], holds)
+        return named
 
     def _arguments(self, feats: torch.Tensor, coords: torch.Tensor) -> tuple[Any, ...]:
         example = self.example
@@ -64,8 +102,7 @@ class OnArrays(nn.Module):
 
 def _named(result: Any) -> dict[str, torch.Tensor]:
     named: dict[str, torch.Tensor] = {}
-    arrays = list(_arrays_in(result))
-    for kind, array in arrays:
+    for kind, array in _arrays_in(result):
         earlier = sum(name.startswith(kind) for name in named)
         named[f"{kind}_{earlier}" if earlier else kind] = array
     if not named:

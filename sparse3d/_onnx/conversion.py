@@ -45,7 +45,7 @@ def converted(
         opset_version=_OPSET,
         custom_translation_table=markers,
         dynamo=True,
-        optimize=False,  # It would drop the checks, whose results nothing uses yet.
+        optimize=False,  # Runtimes do that themselves.
         verbose=False,
     )
     model = exported.model_proto
@@ -93,12 +93,7 @@ def _replace_markers(graph: onnx.GraphProto, calls: list[_Call]) -> None:
         result = getattr(lowering, call.name)(*[value(each, names) for each in call.arguments])
         results[node.output[0]] = result
         lowering.graph.nodes.append(helper.make_node("Identity", [result.name], node.output))
-    nodes, first = lowering.graph.nodes, graph.output[0]
-    unchecked = Value(lowering.graph, lowering.graph.name(), first.type.tensor_type.elem_type)
-    for node in nodes:
-        for names in (node.input, node.output):
-            names[:] = [unchecked.name if name == first.name else name for name in names]
-    nodes.append(helper.make_node("Identity", [lowering.checked(unchecked).name], [first.name]))
+    nodes = lowering.graph.nodes
     del graph.node[:]
     graph.node.extend(nodes)
 

@@ -20,6 +20,7 @@ OPERATORS = (
     "output_sites",
     "pool_between",
     "pool_samples",
+    "provided",
     "restore",
     "same_sites",
     "samples",
@@ -38,7 +39,6 @@ class Lowering:
         self.shapes: dict[str, Any] = {}
         self._sites: dict[str, Sites] = {}
         self._built: dict[Any, Any] = {}
-        self._checks: list[Value] = []  # Zeros, unless they fail.
 
     def snapshot(self, coords: Value) -> Value:
         return self._standing_for(coords.to(INT32).reshape(-1), self._sites_of(coords))
@@ -69,28 +69,12 @@ class Lowering:
 
     def valid_sites(self, coords: Value, extent: Sizes, batch_size: Any) -> Value:
         sites = self._sites_of(coords)
+        size = batch_size if isinstance(batch_size, int) else None  # Any other is the coords' own.
+        return self._once((sites, size, *extent), lambda: sites.check_inside(extent, size))
 
-        def check_extent() -> None:
-            lows, highs = (self.graph.vector(each[1:]) for each in (sites.lows, sites.highs))
-            is_outside = ((lows < 0) | ~(highs < list(extent))).any() & (sites.count > 0)
-            self._refuse(is_outside, f"coords must lie inside spatial_shape {tuple(extent)}.")
-            if not sites.is_sorted:  # Sorting refuses duplicates.
-                self._checks.append(sites.order.rows() - sites.count)
-
-        self._once((sites, *extent), check_extent)
-        if isinstance(batch_size, int):  # Any other is computed from the coords.
-            is_beyond = ~(sites.highs[0] < batch_size) & (sites.count > 0)
-            message = f"Batch indices must be under the batch size, {batch_size}."
-            self._once((sites, message), lambda: self._refuse(is_beyond, message))
-        return self.graph.value(True, BOOL)
-
-    def checked(self, result: Value) -> Value:
-        """`result`, which now waits for every check."""
-        shape = result.op("Shape", dtype=INT64)
-        return result.op("Reshape", sum(self._checks, shape), allowzero=1)
-
-    def _refuse(self, is_bad: Value, message: str) -> None:
-        self._checks.append(self.graph.value(0).unless(is_bad, message))
+    def provided(self, array: Value, condition: Value) -> Value:
+        shape = array.op("Shape", dtype=INT64).unless(~condition, "An assertion of the model failed.")
+        return array.op("Reshape", shape, allowzero=1)
 
     def samples(self, coords: Value, axes: int, least: int) -> Value:
         sites = self._sites_of(coords)
@@ -104,8 +88,7 @@ class Lowering:
         rows = ours.count.at_most(theirs.count)
         differ = (~(first.to(INT32).slice(0, rows) == second.to(INT32).slice(0, rows))).any()
         message = "Sparse tensors combined row by row need the same coords in the same order."
-        self._refuse(differ | ~(ours.count == theirs.count), message)
-        return self.graph.value(True, BOOL)
+        return self.graph.value(0).unless(differ | ~(ours.count == theirs.count), message) == 0
 
     def gather_multiply(self, *arguments: Any, is_cross: bool = False) -> Value:
         *operands, coords, kernel, dilation, backwards = arguments

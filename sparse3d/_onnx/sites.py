@@ -75,6 +75,17 @@ class Sites:
     def in_order(self, values: Value) -> Value:
         return values if self.is_sorted else values.pick(self.order)
 
+    def check_inside(self, extent: Sizes, batch_size: int | None) -> Value:
+        """True, or a failure unless the sites are distinct and lie in this grid."""
+        lows, highs = (self.graph.vector(each[1:]) for each in (self.lows, self.highs))
+        faults = {f"coords must lie inside spatial_shape {tuple(extent)}.": (lows < 0) | ~(highs < extent)}
+        if batch_size is not None:
+            faults[f"Batch indices must be under {batch_size}."] = ~(self.highs[0] < batch_size)
+        count = self.count if self.is_sorted else self.order.rows()  # Sorting refuses duplicates.
+        for message, is_bad in faults.items():
+            count = count.unless(is_bad.any() & (self.count > 0), message)
+        return count == self.count
+
     def after(self, rule: SiteRule, extent: Sizes | None) -> "Sites":
         """The sorted sites that `rule` makes, inside the output's `extent` if it has one."""
         lows, highs = self.lows[:1], self.highs[:1]
@@ -128,18 +139,18 @@ class SortedKeys:
 
     def __init__(self, keys: Value, spare: int = 0) -> None:
         count, powers = keys.rows(), keys.graph.value(_POWERS)
-        self._steps = powers.keep(powers < count.at_least(1) + 1)
+        self._steps = powers.keep(powers < count.at_least(1) + 1).to(INT32)
         self._before = keys.padded(count + (spare + 1), END, before=1)  # At each rank, less one.
         self.at_rank = self._before.slice(1)
 
     def ranks(self, queries: Value) -> Value:
-        """For each of a vector of queries, how many keys lie below it: a binary search."""
+        """For each of a vector of queries, the int32 count of keys below it: a binary search."""
 
         def halve(ranks: Value, step: Value) -> Value:
-            return ranks + (self._before.pick(ranks + step) < queries).to(INT64) * step
+            return ranks + (self._before.pick(ranks + step) < queries).to(INT32) * step
 
         graph = queries.graph
-        return graph.scan(halve, [self._steps], graph.full([queries.rows()], 0, INT64))
+        return graph.scan(halve, [self._steps], graph.full([queries.rows()], 0, INT32))
 
 
 def neighbour_table(fine: Sites, coarse: Sites, geometry: KernelGeometry) -> Value:
@@ -164,9 +175,9 @@ def neighbour_table(fine: Sites, coarse: Sites, geometry: KernelGeometry) -> Val
         queries = (corner_keys + lines).reshape(-1)
         ranks, entries = keys.ranks(queries), []
         for tap in range(run):
-            found = (keys.at_rank.pick(ranks) == queries + tap).to(INT64)
+            found = (keys.at_rank.pick(ranks) == queries + tap).to(INT32)
             rows = (ranks + 1) * found - 1
-            entries.append((rows.to(INT32) if order is None else order.pick(rows)).unsqueeze(0))
+            entries.append((rows if order is None else order.pick(rows)).unsqueeze(0))
             ranks = ranks + found if tap < run - 1 else ranks
         return graph.join(entries).transpose(1, 0).reshape(-1, taps)
 

@@ -1,6 +1,7 @@
 """Exported files run in onnxruntime, on clouds that they were not exported with."""
 
-import numpy as np
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,7 +11,7 @@ from torch import nn
 import sparse3d as s
 from benchmarks.networks import ADAPTER as spconv
 from sparse3d._compile.attributes import TRACES_SITES
-from support.site_models import MODELS, WIDTH, Model, OnArrays, arrays_of, cloud, conv, inverse
+from support.site_models import MODELS, WIDTH, Model, OnArrays, arrays_of, cloud, conv
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TRACES_SITES, reason="Needs PyTorch 2.12")]
@@ -60,3 +61,136 @@ def test_a_file_is_right_on_any_cloud(name, tmp_path):
         assert_same(run(feats, coords), arrays_of(model(s.SparseTensor(feats, coords))))
 
     check()
+
+
+def test_a_cloud_of_many_pieces_in_a_file_that_needs_only_onnxruntime(tmp_path):
+    wide = s.SparseConv3d(WIDTH, 96, 3), s.SparseMaxPool3d(2), s.SparseConv3d(96, 96, 3, groups=96)
+    model = Model(lambda x, net, pool: (y := net(x), pool(y)), s.SparseSequential(*wide), s.SparseGlobalAvgPool())
+    run = exported(model, s.SparseTensor(*cloud(1)), tmp_path)
+    arrays = cloud(30_001, side=40)
+    sparse, pooled = model(s.SparseTensor(*arrays))
+    assert_same(run(*arrays), [*arrays_of(sparse), pooled])
+    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
+    file = onnx.load(tmp_path / "model.onnx")
+    onnx.checker.check_model(file, full_check=True)
+    assert [(each.domain, each.version) for each in file.opset_import] == [("", 18)]
+    assert not file.functions and b"site_models" not in file.SerializeToString()
+    assert [each.name for each in file.graph.input] == ["feats", "coords"]
+    assert [each.name for each in file.graph.output] == ["out_feats", "out_coords", "out_feats_1"]
+
+
+def test_bad_input_fails_in_a_node_that_says_why(tmp_path):
+    run = exported(s.SparseConvTranspose3d(WIDTH, 1, 2, 2), s.SparseTensor(*cloud(9)), tmp_path)
+    for message, rows, coords in [
+        ("must be distinct", 2, [[0, 1, 1, 1], [0, 1, 1, 1]]),
+        ("must not be negative", 1, [[-1, 1, 1, 1]]),
+        ("same number of rows", 2, [[0, 1, 1, 1]]),
+        (r"under 2\^62", 2, [[0, 0, 0, 0], [0, 2**22, 2**22, 2**22]]),
+        ("fit in int32", 1, [[0, 2**30, 0, 0]]),
+    ]:
+        with pytest.raises(Exception, match=message):
+            run(torch.ones(rows, WIDTH), torch.tensor(coords).int())
+
+
+def test_a_sum_checks_its_sites_and_a_grid_its_extent(tmp_path):
+    def dense_sum(x, layer):
+        return (layer(s.sparse_prune(x, x.feats[:, 0] < 50)) + x).to_dense()
+
+    model, (feats, coords) = Model(dense_sum, conv(3)), cloud(50, low=0)
+    run = exported(model, s.SparseTensor(*cloud(9, low=0), spatial_shape=(7, 8, 9)), tmp_path)
+    assert_same(run(feats, coords), [model(s.SparseTensor(feats, coords, spatial_shape=(7, 8, 9)))])
+    with pytest.raises(Exception, match=r"inside spatial_shape \(7, 8, 9\)"):
+        run(feats[:1], torch.tensor([[0, 0, 8, 0]]).int())
+    with pytest.raises(Exception, match="same coords"):
+        run(torch.tensor([[0.0] * WIDTH, [99.0] * WIDTH]), coords[:2])
+
+
+class Adapted(nn.Module):
+    def __init__(self, axes):
+        super().__init__()
+
+        def layer(name, *args, **options):
+            return getattr(spconv, f"{name}{axes}d")(*args, **options)
+
+        self.encoder = spconv.SparseSequential(
+            layer("SubMConv", WIDTH, 5, 3, dilation=2, indice_key="same"),
+            layer("SparseConv", 5, 5, 3, 2, 1, indice_key="down"),
+            nn.BatchNorm1d(5),
+            nn.ReLU(),
+            layer("SparseMaxPool", 2, indice_key="pool"),
+            layer("SparseConvTranspose", 5, 3, 3, 2, dilation=2, indice_key="up"),
+            layer("SubMConv", 3, 5, 1),
+        )
+        undo = [("up", 3), ("pool", 2), ("down", 3)]
+        self.decoder = spconv.SparseSequential(
+            *(layer("SparseInverseConv", 5, 5, size, key) for key, size in undo)
+        )
+        self.pool, self.join = layer("SparseAvgPool", 3, 2), spconv.JoinTable()
+        self.mean = spconv.SparseGlobalAvgPool()
+
+    def forward(self, x):
+        middle = self.encoder(x)
+        out = self.join([self.decoder(middle), self.encoder[0](x)])
+        return {"points": out, "grid": self.pool(middle).dense(), "mean": self.mean(middle)}
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_the_spconv_adapter(axes, tmp_path):
+    def tensor(rows, samples):
+        arrays = cloud(rows, rows, side=11, samples=samples, low=0, axes=axes)
+        return spconv.SparseConvTensor(*arrays, [11] * axes, max(samples) + 1)
+
+    model = Adapted(axes)
+    model(tensor(80, (0,)))
+    run = exported(model, tensor(70, (0,)), tmp_path)
+    for x in (tensor(150, (0, 1, 3)), tensor(1, (0,))):
+        points, *others = model.eval()(x).values()
+        assert_same(run(x.features, x.indices), [points.features, points.indices, *others])
+    with pytest.raises(Exception, match="must be distinct"):
+        run(x.features.repeat(2, 1), x.indices.repeat(2, 1))
+
+
+def test_a_fused_model_inside_one_that_takes_plain_arrays(tmp_path):
+    layers = s.SparseConv2d(WIDTH, 3, 2, 2), s.SparseBatchNorm(3), s.SparseGELU()
+    arrays, other = cloud(30, axes=2), cloud(50, 1, axes=2)
+    model = OnArrays(s.fuse(s.SparseSequential(*layers).eval(), s.SparseTensor(*arrays)))
+    assert_same(exported(model, arrays, tmp_path)(*other), model(*other))
+
+
+class Branching(nn.Module):
+    def forward(self, feats):
+        return feats if feats.shape[0] < 10_000 else -feats
+
+
+class Untranslatable(nn.Module):
+    def forward(self, feats):
+        return torch.special.bessel_j0(feats)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [s.SparseMultiHeadAttention(WIDTH, 2), s.SparseDownsample(2), Branching(), Untranslatable()],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_any_other_layer_is_named_and_the_old_file_stays(layer, tmp_path):
+    model, path = s.SparseSequential({"stem": conv(3), "odd": layer}), tmp_path / "model.onnx"
+    path.write_bytes(b"old")
+    with pytest.raises(NotImplementedError, match=f"layer 'odd', a {type(layer).__name__}"):
+        s.export_onnx(model, s.SparseTensor(*cloud(20)), path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_graph_that_differs_from_the_model_is_not_saved(tmp_path):
+    calls = itertools.count()
+    with pytest.raises(RuntimeError, match="differs from the model"):
+        s.export_onnx(Model(lambda x: x + next(calls)), s.SparseTensor(*cloud(9)), tmp_path / "m")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bad_example_is_refused(tmp_path):
+    x = s.SparseTensor(*cloud(9))
+    twice = s.SparseTensor(x.feats, torch.zeros_like(x.coords))
+    examples = {"example must be": x.feats, "float32": x.half(), "distinct": twice}
+    for message, example in (examples | {"no rows": s.SparseTensor(*cloud(0))}).items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            s.export_onnx(conv(3), example, tmp_path / "model.onnx")
