@@ -51,7 +51,10 @@ def _batch_norm(
         variance = (values - mean.view(per_channel)).square().sum(axes) / count
         if running_mean is not None:
             found = mean.detach(), variance.detach() * count / (count - 1).clamp(min=1)
-            mean, variance = mean.where(rows > 1, running_mean), variance.where(rows > 1, running_var)
+            mean, variance = (
+                mean.where(rows > 1, running_mean),
+                variance.where(rows > 1, running_var),
+            )
             for running, new in zip((running_mean, running_var), found, strict=True):
                 running.copy_((running + momentum * (new - running)).where(rows > 1, running))
     scale = torch.rsqrt(TORCH.widened(variance) + eps)

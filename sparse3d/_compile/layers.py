@@ -64,7 +64,9 @@ def sites_after(coords: torch.Tensor, rule: SiteRule, extent: Sizes | None) -> t
     name = "spreading" if rule.refines else "flooring" if isinstance(rule, Flooring) else "covering"
     after = None if extent is None else rule.extent(extent)
     window = operators.window_of(rule.geometry)
-    return operators.output_sites(coords, name, *window, list(extent or ()), list(after or ())), after
+    return operators.output_sites(
+        coords, name, *window, list(extent or ()), list(after or ())
+    ), after
 
 
 def plan(
@@ -162,7 +164,9 @@ def _check_same_sites(x: SparseBase, other: SparseBase) -> None:
     ours, theirs = x._coordinates, other._coordinates
     if ours is not theirs:
         # The operator raises. The assertion keeps a compiler from dropping it as unused.
-        assert_in_graph(operators.same_sites(ours.traced_coords, theirs.traced_coords), "same sites")
+        assert_in_graph(
+            operators.same_sites(ours.traced_coords, theirs.traced_coords), "same sites"
+        )
         assume(x.feats.shape[0] == other.feats.shape[0])
 
 

@@ -68,7 +68,9 @@ class Ancestor:
         self.origin, self.axes = origin_of(coordinates), coordinates.axes
         self.link, self.extent = self.origin.link, coordinates.extent
         is_given = coordinates.origin is None
-        self.snapshot = self.origin.root.snapshot if is_given else snapshot(coordinates.traced_coords)
+        self.snapshot = (
+            self.origin.root.snapshot if is_given else snapshot(coordinates.traced_coords)
+        )
 
     def restored(self) -> Coordinates:
         coords = site_operators.restore(self.snapshot, self.axes)
@@ -116,7 +118,11 @@ class PendingScale:
         self.base, self.over, self.under = base, over, under
 
     def settled(self) -> Scale:
-        return call_untraced(self._product) if torch.compiler.is_dynamo_compiling() else self._product()
+        return (
+            call_untraced(self._product)
+            if torch.compiler.is_dynamo_compiling()
+            else self._product()
+        )
 
     def _product(self) -> Scale:
         factors = zip(self.base, self.over, self.under, strict=True)

@@ -82,7 +82,10 @@ class OnArrays(nn.Module):
         with _Assertions() as assertions, OnAnyRows(), recording_as(RECORDED_FORMS):
             named = _named(self.model(*self._arguments(feats, coords)))
         if assertions.conditions:
-            first, holds = next(iter(named)), functools.reduce(torch.logical_and, assertions.conditions)
+            first, holds = (
+                next(iter(named)),
+                functools.reduce(torch.logical_and, assertions.conditions),
+            )
             named[first] = _provided(named[first], holds)
         return named
 

@@ -32,9 +32,7 @@ def other_cloud(
     return other, torch.from_numpy(sites.astype(np.int32)).to(coords.device)
 
 
-def check_file(
-    content: bytes, module: OnArrays, feats: torch.Tensor, coords: torch.Tensor
-) -> None:
+def check_file(content: bytes, module: OnArrays, feats: torch.Tensor, coords: torch.Tensor) -> None:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])

@@ -37,7 +37,9 @@ def converted(
     rows = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(module, inputs, dynamic_shapes=(rows, rows), strict=False)
     calls: list[_Call] = []
-    markers = {getattr(torch.ops.sparse3d, name).default: _marker(name, calls) for name in OPERATORS}
+    markers = {
+        getattr(torch.ops.sparse3d, name).default: _marker(name, calls) for name in OPERATORS
+    }
     exported: Any = torch.onnx.export(
         program,
         input_names=["feats", "coords"],
@@ -115,6 +117,10 @@ def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
     onnxscript.optimizer.remove_unused_nodes(model)
     del model.opset_import[:]
     model.opset_import.append(helper.make_opsetid("", _OPSET))
-    model.ir_version, model.producer_name, model.producer_version = _IR_VERSION, _DOMAIN, __version__
+    model.ir_version, model.producer_name, model.producer_version = (
+        _IR_VERSION,
+        _DOMAIN,
+        __version__,
+    )
     onnx.checker.check_model(model)
     return model

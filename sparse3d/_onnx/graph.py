@@ -176,7 +176,9 @@ class Graph:
         inner, dtype = self._inner(body, [each.dtype for each in inputs])
         return self.node("Scan", inputs, [dtype], body=inner, num_scan_inputs=len(arrays))[0]
 
-    def choose(self, condition: Value, then: Callable[[], Value], other: Callable[[], Value]) -> Value:
+    def choose(
+        self, condition: Value, then: Callable[[], Value], other: Callable[[], Value]
+    ) -> Value:
         (first, dtype), (second, _) = self._inner(then, []), self._inner(other, [])
         return condition.op("If", dtype=dtype, then_branch=first, else_branch=second)
 
@@ -201,7 +203,9 @@ class Graph:
         if not self.nodes or self.nodes[-1].output[0] != result.name:
             result = result.op("Identity")
         nodes, self.nodes = self.nodes, outer
-        described = [helper.make_tensor_value_info(v.name, v.dtype, None) for v in (*inputs, result)]
+        described = [
+            helper.make_tensor_value_info(v.name, v.dtype, None) for v in (*inputs, result)
+        ]
         return helper.make_graph(nodes, self.name(), described[:-1], described[-1:]), result.dtype
 
 

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from sparse3d_shared._core.checks import MAX_SAMPLES, Sizes
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
@@ -59,7 +59,9 @@ class Lowering:
             return array
         batch = array.take(0, axis=1)
         faults = {
-            "feats and coords must have the same number of rows.": ~(batch.rows() == self._input_rows),
+            "feats and coords must have the same number of rows.": ~(
+                batch.rows() == self._input_rows
+            ),
             "Batch indices must not be negative.": (batch < 0).any(),
             "Batch indices must be under 2^20.": (batch > MAX_SAMPLES - 1).any(),
         }
@@ -73,7 +75,9 @@ class Lowering:
         return self._once((sites, size, *extent), lambda: sites.check_inside(extent, size))
 
     def provided(self, array: Value, condition: Value) -> Value:
-        shape = array.op("Shape", dtype=INT64).unless(~condition, "An assertion of the model failed.")
+        shape = array.op("Shape", dtype=INT64).unless(
+            ~condition, "An assertion of the model failed."
+        )
         return array.op("Reshape", shape, allowzero=1)
 
     def samples(self, coords: Value, axes: int, least: int) -> Value:
@@ -92,7 +96,10 @@ class Lowering:
 
     def gather_multiply(self, *arguments: Any, is_cross: bool = False) -> Value:
         *operands, coords, kernel, dilation, backwards = arguments
-        geometry, sites = KernelGeometry.submanifold(kernel, dilation, is_cross), self._sites_of(coords)
+        geometry, sites = (
+            KernelGeometry.submanifold(kernel, dilation, is_cross),
+            self._sites_of(coords),
+        )
         return self._multiply(*operands, sites, sites, geometry, backwards)
 
     def cross_gather_multiply(self, *arguments: Any) -> Value:
@@ -107,7 +114,9 @@ class Lowering:
         where = self._sites_of(fine), self._sites_of(coarse), geometry_of(rest[:-1])
         return self._multiply(feats, weight, bias, *where, rest[-1])
 
-    def pool_between(self, feats: Value, op: str, fine: Value, coarse: Value, *window: Any) -> Value:
+    def pool_between(
+        self, feats: Value, op: str, fine: Value, coarse: Value, *window: Any
+    ) -> Value:
         geometry = geometry_of(window)
         table = self._table(self._sites_of(fine), self._sites_of(coarse), geometry)
         return self._on_matrix(products.pool_windows, feats, op, table, geometry.taps)

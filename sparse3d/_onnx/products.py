@@ -44,7 +44,9 @@ def _by_pairs(feats: Value, weight: Value, shape: Sequence[int], table: Value) -
         zeros = graph.full([entries.rows(), outputs], 0, feats.dtype)
         return graph.scan(add_tap, [entries.transpose(1, 0), matrices], zeros)
 
-    return graph.in_chunks(multiply, table, max(1, _AT_ONCE // max(inputs, outputs, taps)), -1, outputs)
+    return graph.in_chunks(
+        multiply, table, max(1, _AT_ONCE // max(inputs, outputs, taps)), -1, outputs
+    )
 
 
 def pool_windows(feats: Value, op: str, channels: int, table: Value, taps: int) -> Value:

@@ -61,7 +61,9 @@ class Sites:
         return cls([columns.take(column) for column in range(1 + axes)])
 
     def coords(self) -> Value:
-        return self.graph.join([each.to(INT32).unsqueeze(0) for each in self.columns]).transpose(1, 0)
+        return self.graph.join([each.to(INT32).unsqueeze(0) for each in self.columns]).transpose(
+            1, 0
+        )
 
     @functools.cached_property
     def order(self) -> Value:
@@ -78,7 +80,9 @@ class Sites:
     def check_inside(self, extent: Sizes, batch_size: int | None) -> Value:
         """True, or a failure unless the sites are distinct and lie in this grid."""
         lows, highs = (self.graph.vector(each[1:]) for each in (self.lows, self.highs))
-        faults = {f"coords must lie inside spatial_shape {tuple(extent)}.": (lows < 0) | ~(highs < extent)}
+        faults = {
+            f"coords must lie inside spatial_shape {tuple(extent)}.": (lows < 0) | ~(highs < extent)
+        }
         if batch_size is not None:
             faults[f"Batch indices must be under {batch_size}."] = ~(self.highs[0] < batch_size)
         count = self.count if self.is_sorted else self.order.rows()  # Sorting refuses duplicates.
@@ -116,7 +120,9 @@ class Sites:
             keys = (keys + graph.join(terms)).op("Flatten", axis=2)
             present = (present & graph.join(masks)).op("Flatten", axis=2)
         # Sorted inputs lead to runs of equal keys, which need not all be sorted.
-        return _without_repeats(keys.op("Flatten", axis=0).take(0).keep(present.op("Flatten", axis=0).take(0)))
+        return _without_repeats(
+            keys.op("Flatten", axis=0).take(0).keep(present.op("Flatten", axis=0).take(0))
+        )
 
 
 def sorting_order(keys: Value) -> Value:

@@ -27,7 +27,9 @@ def exported(model, example, folder):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
-    return lambda feats, coords: session.run(None, {"feats": feats.numpy(), "coords": coords.numpy()})
+    return lambda feats, coords: session.run(
+        None, {"feats": feats.numpy(), "coords": coords.numpy()}
+    )
 
 
 def assert_same(actual, expected):
@@ -65,7 +67,11 @@ def test_a_file_is_right_on_any_cloud(name, tmp_path):
 
 def test_a_cloud_of_many_pieces_in_a_file_that_needs_only_onnxruntime(tmp_path):
     wide = s.SparseConv3d(WIDTH, 96, 3), s.SparseMaxPool3d(2), s.SparseConv3d(96, 96, 3, groups=96)
-    model = Model(lambda x, net, pool: (y := net(x), pool(y)), s.SparseSequential(*wide), s.SparseGlobalAvgPool())
+    model = Model(
+        lambda x, net, pool: (y := net(x), pool(y)),
+        s.SparseSequential(*wide),
+        s.SparseGlobalAvgPool(),
+    )
     run = exported(model, s.SparseTensor(*cloud(1)), tmp_path)
     arrays = cloud(30_001, side=40)
     sparse, pooled = model(s.SparseTensor(*arrays))

@@ -18,7 +18,10 @@ pytestmark = [
 ]
 ROWS = {0: torch.export.Dim.DYNAMIC} if TRACES_SITES else None
 # Two rows that one coarse voxel holds.
-PAIR = torch.tensor([[1.0, 2, -3, 4], [0, -1, 2, 1]]), torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]]).int()
+PAIR = (
+    torch.tensor([[1.0, 2, -3, 4], [0, -1, 2, 1]]),
+    torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]]).int(),
+)
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,8 @@ Our entries in a file's metadata start with "sparse3d."; all others are the user
 also holds its pickling state as JSON, with each array replaced by {"array": its name}.
 """
 
-import contextlib
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
