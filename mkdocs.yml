@@ -39,6 +39,7 @@ nav:
       - inference.md
       - checkpoints.md
       - tooling.md
+      - deployment.md
       - limits.md
       - troubleshooting.md
       - compatibility.md

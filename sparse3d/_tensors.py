@@ -139,7 +139,7 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
         """The declared extent, else the largest coordinate + 1."""
         return torch.Size(super().spatial_shape)
 
-    def to_dense(self, shape: Size | None = None) -> torch.Tensor:  # type: ignore[override]
+    def to_dense(self, shape: Size | None = None) -> torch.Tensor:
         coordinates = self._coordinates
         extent = coordinates.extent if shape is None else shape
         is_grid = isinstance(extent, (tuple, list)) and len(extent) == coordinates.axes

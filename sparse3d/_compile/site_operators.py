@@ -129,6 +129,18 @@ for _check in (same_sites, valid_sites):
     _check.register_fake(lambda *_: torch.empty((), dtype=torch.bool, device="cpu"))
 
 
+@operator("samples", "Tensor coords, int axes, SymInt least")
+def samples(coords: torch.Tensor, axes: int, least: int) -> torch.Tensor:
+    """Zeros: one for each sample up to the last that has a row, and `least` at least."""
+    count = _sites(coords, axes).bounds()[1][0] + 1
+    return coords.new_zeros(max(count, least), dtype=torch.int32)
+
+
+samples.register_fake(
+    lambda coords, *_: coords.new_empty(unknown_size(MAX_SAMPLES), dtype=torch.int32)
+)
+
+
 def _table(
     where: Sequence[Any], on_fine: torch.Tensor | None, on_coarse: torch.Tensor | None
 ) -> NeighbourTable:

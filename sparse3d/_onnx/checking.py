@@ -42,7 +42,7 @@ def check_file(content: bytes, module: OnArrays, feats: torch.Tensor, coords: to
         if fault := _difference(actual, expected[name].cpu().numpy()):
             raise RuntimeError(
                 f"The ONNX graph differs from the model on a test cloud, so it was not saved: "
-                f"{name} {fault}. The model may be random in eval mode, or keep state between calls."
+                f"{name} {fault}. The model may be random in eval mode, or keep state."
             )
 
 

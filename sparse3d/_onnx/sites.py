@@ -116,7 +116,8 @@ class Sites:
                 if extent is not None:
                     exists = (outputs > -1) & (outputs < extent[axis]) & exists
                 terms.append(box.term(axis + 1, outputs).unsqueeze(0, 1))
-                masks.append((outputs == outputs if exists is True else exists).unsqueeze(0, 1))
+                mask: Any = outputs == outputs if exists is True else exists
+                masks.append(mask.unsqueeze(0, 1))
             keys = (keys + graph.join(terms)).op("Flatten", axis=2)
             present = (present & graph.join(masks)).op("Flatten", axis=2)
         # Sorted inputs lead to runs of equal keys, which need not all be sorted.

@@ -114,7 +114,7 @@ def test_an_edit_of_coords_reaches_no_link():
 def test_a_sum_on_other_sites_is_refused():
     down = conv(1, 1, padding=0)  # It sorts the rows.
     compiled = whole(lambda x: (down(x) + x).feats)
-    with pytest.raises(ValueError, match="same sites"):
+    with pytest.raises(ValueError, match="same coords in the same order"):
         compiled(s.SparseTensor(*cloud(20)))
 
 

@@ -15,6 +15,7 @@ import sparse3d as s
 from benchmarks.networks import ADAPTER as spconv
 from sparse3d import SparseTensor
 from sparse3d._autograd.products import multiply_untracked
+from sparse3d._compile.attributes import TRACES_SITES
 from sparse3d.compat import _flex_gemm, _trellis, _trellis_convolution
 from sparse3d.compat._spconv.voxels import PointToVoxel
 from sparse3d_shared._core.cache import Cache
@@ -120,6 +121,14 @@ UNTRACEABLE = {
 }
 
 
+# Recorded by the tracers that allow a row count which the data decides.
+CHANGING_SITES = {
+    *("strided", "transposed", "minkowski", "onto"),
+    *("max pool", "global pool", "group norm", "prune"),
+}
+WITH_UNKNOWN_SIZES = {"export", "make_fx on fakes"} if TRACES_SITES else set()
+
+
 def faked(program, inputs):
     """Has no graph to replay, so it checks the shape and returns the program."""
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
@@ -167,7 +176,10 @@ def on_fixed_sites(program, warm):
 @each_tracer
 @pytest.mark.parametrize("name", TRACEABLE)
 def test_a_graph_follows_other_features_and_coords(name, tracer):
-    program = TRACEABLE[name]()
+    check_follows(TRACEABLE[name](), tracer)
+
+
+def check_follows(program, tracer):
     assert_close(TRACERS[tracer](program, arrays(0))(*arrays(1)), program(*arrays(1)))
     graph = TRACERS[tracer](program, on_fixed_sites(program, warm=True))
     assert_close(graph(arrays(1)[0]), program(arrays(1)[0], arrays(0)[1]))
@@ -177,6 +189,8 @@ def test_a_graph_follows_other_features_and_coords(name, tracer):
 @pytest.mark.parametrize("name", UNTRACEABLE)
 def test_other_layers_are_refused_and_work_afterwards(name, tracer):
     program = UNTRACEABLE[name]()
+    if name in CHANGING_SITES and tracer in WITH_UNKNOWN_SIZES:
+        return check_follows(program, tracer)
     expected = program(*arrays(0))
     for start in ("arrays", "cold", "warm"):
         inputs = arrays(0) if start == "arrays" else on_fixed_sites(program, start == "warm")

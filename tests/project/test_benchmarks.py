@@ -14,6 +14,7 @@ from benchmarks.baselines import HAS_SPCONV
 from benchmarks.budget import Budget
 from benchmarks.measure import peak_growth
 from benchmarks.workloads import sphere_shell
+from sparse3d._compile.attributes import TRACES_SITES
 from support.processes import ROOT, run_python
 
 LAYER, NETWORK = "--channels 8", "--only tiny --widths 4 8"
@@ -61,6 +62,19 @@ def test_each_benchmark_runs(arguments):
     assert [name for name, (_, row) in EXPECTED_ROWS.items() if row not in reports[name]] == []
     (row,) = (line for line in reports["networks"].splitlines() if "| tiny, shuffled |" in line)
     assert any(map(str.isdigit, row.split("|")[5])) == HAS_SPCONV
+
+
+@pytest.mark.slow
+def test_the_onnx_benchmark_runs():
+    pytest.importorskip("onnxruntime")
+    if not TRACES_SITES:
+        pytest.skip("export_onnx needs PyTorch 2.12")
+    script = """
+        from benchmarks import onnx_runtime
+        sys.argv[1:] = "--networks Detector --widths 4 --resolution 12 --rounds 1".split()
+        onnx_runtime.main()
+    """
+    assert "| Detector | shell12 |" in run_python(script, cwd=ROOT)
 
 
 @pytest.mark.parametrize("name", ["rate", "half", "scale"])

@@ -16,6 +16,12 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+def can_export_onnx():
+    from sparse3d._compile.attributes import TRACES_SITES
+
+    return TRACES_SITES and importlib.util.find_spec("onnxruntime") is not None
+
+
 def check_blocks(blocks, filename):
     """Runs the blocks in turn. They must build a tensor or a layer: an import shows nothing."""
     namespace = {}
@@ -34,6 +40,10 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
         pytest.skip("mlx is not installed")
     if not importlib.util.find_spec("matplotlib"):
         blocks = [block for block in blocks if "draw_voxels" not in block]
+    if any("export_onnx" in block for block in blocks) and not can_export_onnx():
+        blocks = [block for block in blocks if "export_onnx" not in block]
+        if not blocks:
+            pytest.skip("export_onnx needs its extra and PyTorch 2.12")
     check_blocks(blocks, str(page))
 
 
