@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sparse3d_shared._backends.map_product import weight_gradient_over
-from sparse3d_shared._core.checks import MAX_ROWS
+from sparse3d_shared._core.checks import MAX_ROWS, MAX_SAMPLES
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry, tap_count
 from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
 from sparse3d_shared._geometry.row_maps import RowMap

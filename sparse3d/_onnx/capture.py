@@ -152,7 +152,7 @@ def naming_layers(model: nn.Module) -> Iterator[None]:
         path, reason = _fault(model, error)
         where = f"the layer {path!r}" if path else "the model's own forward"
         raise NotImplementedError(
-            f"export_onnx cannot export {where}, a {type(model.get_submodule(path)).__name__}. "
+            f"export_onnx cannot export {where} ({type(model.get_submodule(path)).__name__}). "
             "It covers convolution, pooling, pruning, norms and PyTorch's operations on features, "
             "with no branch on their values and no branch or len() on their rows. "
             f"The exporter said: {reason}"

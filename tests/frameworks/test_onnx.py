@@ -181,7 +181,7 @@ class Untranslatable(nn.Module):
 def test_any_other_layer_is_named_and_the_old_file_stays(layer, tmp_path):
     model, path = s.SparseSequential({"stem": conv(3), "odd": layer}), tmp_path / "model.onnx"
     path.write_bytes(b"old")
-    with pytest.raises(NotImplementedError, match=f"layer 'odd', a {type(layer).__name__}"):
+    with pytest.raises(NotImplementedError, match=f"layer 'odd' .{type(layer).__name__}"):
         s.export_onnx(model, s.SparseTensor(*cloud(20)), path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
