@@ -29,8 +29,8 @@ def run_kernels(call: Normalisation, operands: Sequence[mx.array]) -> mx.array:
             return by_formula(grad, out, *operands)
         return kernels.backward(grad, out, operands, [True] * count)
 
-    backward = _like(by_kernels, by_formula)
-    forward = _like(lambda *o: [kernels.forward(*o)], lambda *o: [call.formula(*o)])
+    backward = differentiable_like(by_kernels, by_formula)
+    forward = differentiable_like(lambda *o: [kernels.forward(*o)], lambda *o: [call.formula(*o)])
     # `out` only gates, so it has no gradient.
     forward.vjp(
         lambda primals, grads, outs: backward(grads[0], mx.stop_gradient(outs[0]), *primals)
@@ -38,18 +38,23 @@ def run_kernels(call: Normalisation, operands: Sequence[mx.array]) -> mx.array:
     return cast(mx.array, forward(*operands)[0])
 
 
-def _like(host_code: _Function, formula: _Function) -> Any:
+def differentiable_like(host_code: _Function, formula: _Function) -> Any:
     """`host_code`, with the derivatives of a formula that gives the same values."""
     function = mx.custom_function(host_code)
 
     @function.vjp
     def pull_back(primals: Sequence[mx.array], grads: Sequence[mx.array], _: Any) -> list[mx.array]:
-        return mx.vjp(formula, list(primals), list(grads))[1]
+        return mx.vjp(formula, _listed(primals), list(grads))[1]
 
     @function.jvp
     def push_forward(primals: Sequence[mx.array], tangents: Sequence[Any]) -> list[mx.array]:
-        pairs = zip(primals, tangents, strict=True)
+        pairs = zip(_listed(primals), _listed(tangents), strict=True)
         filled = [mx.zeros_like(primal) if each is None else each for primal, each in pairs]
-        return mx.jvp(formula, list(primals), filled)[1]
+        return mx.jvp(formula, _listed(primals), filled)[1]
 
     return function
+
+
+def _listed(arguments: Any) -> list[Any]:
+    """MLX hands a rule a lone argument bare."""
+    return [arguments] if isinstance(arguments, mx.array) else list(arguments)
