@@ -15,7 +15,12 @@ RELEASES = {
     "2.14": ("3.13", "3.8.0"),
 }
 # Slow tests that run all the same, because compilers and tracers change most between releases.
-COMPILER_TESTS = ["test_compile.py", "test_tracers.py", "test_kernels_compile"]
+COMPILER_TESTS = [
+    "test_compile.py",
+    "test_site_operators.py",
+    "test_tracers.py",
+    "test_kernels_compile",
+]
 SELECTION = ["-k", " or ".join(["not slow", *COMPILER_TESTS])]
 PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
 

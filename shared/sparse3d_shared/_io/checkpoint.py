@@ -111,7 +111,8 @@ def read_user_metadata(path: FilePath) -> dict[str, str]:
     return {key: text for key, text in _read_header(path).items() if not key.startswith(_PREFIX)}
 
 
-def _read_header(path: FilePath) -> dict[str, str]:
+def read_any_header(path: FilePath) -> dict[str, str]:
+    """The metadata of any library's safetensors file, which must be whole."""
     checked_path(path).open("rb").close()  # For the usual errors, which name the file.
     try:
         with safe_open(os.fspath(path), "np") as file:
