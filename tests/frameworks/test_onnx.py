@@ -100,7 +100,8 @@ def test_bad_input_fails_in_a_node_that_says_why(tmp_path):
 
 def test_a_sum_checks_its_sites_and_a_grid_its_extent(tmp_path):
     def dense_sum(x, layer):
-        return (layer(s.sparse_prune(x, x.feats[:, 0] < 50)) + x).to_dense()
+        first, second = (s.sparse_prune(x, x.feats[:, channel] < 50) for channel in (0, 1))
+        return (layer(first) + second).to_dense()
 
     model, (feats, coords) = Model(dense_sum, conv(3)), cloud(50, low=0)
     run = exported(model, s.SparseTensor(*cloud(9, low=0), spatial_shape=(7, 8, 9)), tmp_path)
@@ -108,7 +109,7 @@ def test_a_sum_checks_its_sites_and_a_grid_its_extent(tmp_path):
     with pytest.raises(Exception, match=r"inside spatial_shape \(7, 8, 9\)"):
         run(feats[:1], torch.tensor([[0, 0, 8, 0]]).int())
     with pytest.raises(Exception, match="same coords"):
-        run(torch.tensor([[0.0] * WIDTH, [99.0] * WIDTH]), coords[:2])
+        run(99 * torch.eye(2, WIDTH), coords[:2])
 
 
 class Adapted(nn.Module):
