@@ -4,7 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -33,11 +34,13 @@ is_zero_tensor = torch.Tensor._is_zerotensor
 # Whether a gradient is one of many, as `is_grads_batched` makes them. It has no memory either.
 is_batched = torch._C._functorch.is_legacy_batchedtensor
 
+_recorded_forms: ContextVar[Mapping[Any, Any] | None] = ContextVar("forms", default=None)
+
 
 @torch._disable_dynamo
 def _call_with_dynamo_off(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_recording():
-        raise _not_recordable(function.__qualname__)
+        return _record(function, *args, **kwargs)
     return function(*args, **kwargs)
 
 
@@ -48,8 +51,25 @@ def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     if torch.compiler.is_dynamo_compiling() or _frame_hook() is not None:
         return _call_with_dynamo_off(function, *args, **kwargs)
     if is_recording():
-        raise _not_recordable(function.__qualname__)
+        return _record(function, *args, **kwargs)
     return function(*args, **kwargs)
+
+
+def _record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    form = (_recorded_forms.get() or {}).get(function)
+    if form is None:
+        raise _not_recordable(function.__qualname__)
+    return form(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def recording_as(forms: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Give a tracer other forms of some functions that `call_untraced` would refuse."""
+    token = _recorded_forms.set(forms)
+    try:
+        yield
+    finally:
+        _recorded_forms.reset(token)
 
 
 def call_uncompiled(function: Callable[..., Any], /, *args: Any) -> Any:
@@ -97,8 +117,9 @@ def _is_functionalising() -> bool:
 def _not_recordable(what: str) -> RuntimeError:
     return RuntimeError(
         f"sparse3d cannot be traced through {what}, since a tracer sees neither geometry nor "
-        "kernels. make_fx, torch.jit.trace, torch.export and fake tensors support submanifold "
-        "convolution and row-wise layers. For the rest, use torch.compile."
+        "kernels. make_fx, torch.jit.trace and fake tensors support submanifold convolution and "
+        "row-wise layers. From PyTorch 2.12, torch.export adds the other convolutions, pooling, "
+        "pruning and group norm. For the rest, use torch.compile without fullgraph."
     )
 
 
@@ -129,6 +150,26 @@ def constant_when_compiled(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, which would take seconds to import the compiler."""
     function._dynamo_marked_constant = True
     return function
+
+
+@constant_when_compiled
+def has_unknown_sizes() -> bool:
+    """Whether the tracer at work lets an operator's result have a size that depends on the data."""
+    shapes = getattr(torch._guards.detect_fake_mode(), "shape_env", None)
+    return shapes is not None and shapes.allow_dynamic_output_shape_ops
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a condition on sizes holds whatever the data. It ties no graph to them."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+# Tells a tracer a fact about sizes, which its graph then checks.
+assume = torch._check
+# Checks a bool tensor. Given a message, it is a step that no compiler drops.
+assert_in_graph = torch._assert_async
 
 
 def flop_counters() -> list[Any]:
