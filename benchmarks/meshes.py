@@ -13,7 +13,7 @@ import sparse3d
 from benchmarks.measure import describe_machine, peak_growth, print_header, print_row, race
 
 BOUNDS = -0.5, 0.5
-WEIGHTS = {"boundary_weight": 0.2, "regularization_weight": 0.01}  # TRELLIS.2's.
+WEIGHTS: dict[str, Any] = {"boundary_weight": 0.2, "regularization_weight": 0.01}  # TRELLIS.2's.
 Steps = dict[str, Callable[[], Any]]
 
 

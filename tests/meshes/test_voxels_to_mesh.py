@@ -4,12 +4,25 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from sparse3d._arrays.framework import TORCH
+from sparse3d._arrays.plan_ops import DevicePlanOps
 from sparse3d_shared._core.plan_ops import PlanOps
-from support.meshes import CASES, RECORDED, faces_per_edge, recorded_mesh, recorded_voxels, sheet
+from support.frontends import front_end
+from support.meshes import (
+    CASES,
+    RECORDED,
+    assert_same_meshes,
+    faces_per_edge,
+    recorded_mesh,
+    recorded_voxels,
+    sheet,
+    there_and_back,
+)
 
 QUADS = [
     [(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0)],
@@ -187,3 +200,16 @@ def test_filling_refuses_bad_input(fe):
         fe.fill_holes(vertices, faces + 1)
     with pytest.raises(ValueError, match="max_perimeter must be a length"):
         fe.fill_holes(vertices, faces, np.nan)
+
+
+def test_planning_on_a_device_changes_nothing(monkeypatch):
+    fe = front_end("torch")
+    expected = there_and_back(fe)
+    monkeypatch.setattr(TORCH, "plan_ops", lambda like: DevicePlanOps(torch.device("cpu")))
+    assert_same_meshes(there_and_back(fe), expected)
+
+
+def test_fixed_voxels_compile_in_mlx():
+    fe = front_end("mlx")
+    call, operands = recorded_call(fe, "sheet_damaged")
+    assert_array_equal(fe.xp.compile(call)(*operands)[1], RECORDED["sheet_damaged/out_faces"])

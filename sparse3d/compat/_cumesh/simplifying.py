@@ -67,7 +67,7 @@ def _without_fins(points: np.ndarray, faces: np.ndarray, goal: int) -> np.ndarra
 
 
 def _has_side(sides: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    return np.isin(sides @ [1 << 32, 1], edges @ [1 << 32, 1]).any(1)
+    return np.isin(sides @ [1 << 32, 1], edges @ [1 << 32, 1]).sum(1) > 0
 
 
 def _areas(points: np.ndarray, faces: np.ndarray) -> np.ndarray:
