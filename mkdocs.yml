@@ -32,13 +32,16 @@ nav:
   - Manual:
       - tensors.md
       - points.md
+      - meshes.md
       - convolution.md
       - dimensions.md
       - layers.md
       - attention.md
+      - trellis2-mlx.md
       - inference.md
       - checkpoints.md
       - tooling.md
+      - deployment.md
       - limits.md
       - troubleshooting.md
       - compatibility.md
@@ -54,6 +57,7 @@ nav:
       - apple.md
       - performance.md
   - Migrating:
+      - migrating/run.md
       - migrating/spconv.md
       - migrating/trellis2.md
       - migrating/trellis.md

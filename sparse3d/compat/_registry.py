@@ -19,12 +19,16 @@ class Adapter(NamedTuple):
 
 ADAPTERS = {
     "trellis2": Adapter(("trellis2", "flex_gemm")),
+    "o_voxel": Adapter(("o_voxel",), real_serves=("cuda",)),
+    "cumesh": Adapter(("cumesh",), real_serves=("cuda",)),
     "trellis": Adapter(("trellis",)),
     "spconv": Adapter(("spconv", "cumm")),
+    "torchsparse": Adapter(("torchsparse",), versions=("2.1", "1.4")),
     "minkowski": Adapter(("MinkowskiEngine", "MinkowskiEngineBackend")),
     "torch_scatter": Adapter(("torch_scatter",), real_serves=("cpu", "cuda")),
     "torch_cluster": Adapter(("torch_cluster",), real_serves=("cpu", "cuda")),
     "flash_attn": Adapter(("flash_attn",), real_serves=("cuda",)),
     "pointops": Adapter(("pointops",), real_serves=("cuda",)),
+    "pointnet2": Adapter(("pointnet2",), real_serves=("cuda",)),
     "pcdet": Adapter(("pcdet",), real_serves=("cuda",)),
 }

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from benchmarks.networks import ADAPTER as spconv
-from sparse3d.compat import _flex_gemm, install
+from sparse3d.compat import install
+from sparse3d.compat._trellis2 import flex_gemm
 from sparse3d_shared._geometry.neighbours import NeighbourTable
 from sparse3d_shared._geometry.sites import SiteSet
 from support.adapting import random_coords
@@ -48,9 +49,23 @@ def on_trellis(library):
     return step
 
 
+def on_torchsparse(version):
+    install("torchsparse", version=version)
+    ts = importlib.import_module("torchsparse")
+    conv = ts.nn.Conv3d
+    network = nn.Sequential(conv(2, 2), conv(2, 2, 2, 2), conv(2, 2, 2, 2, transposed=True))
+
+    def step(feats, coords, previous):
+        x = ts.SparseTensor(feats, coords)
+        out = network(x)
+        return out.F, (x, out)
+
+    return step
+
+
 def on_flex_gemm(feats, coords, cache):
     weight = torch.ones(2, 3, 3, 3, 2, requires_grad=True)
-    return _flex_gemm.sparse_submanifold_conv3d(feats, coords, (2, 2, *SHAPE), weight, None, cache)
+    return flex_gemm.sparse_submanifold_conv3d(feats, coords, (2, 2, *SHAPE), weight, None, cache)
 
 
 def with_duplicates(step):
@@ -64,6 +79,8 @@ LOOPS = {
     "spconv, duplicates": lambda: with_duplicates(on_spconv(nn.BatchNorm1d(2))),
     "trellis": lambda: on_trellis("trellis"),
     "trellis2": lambda: on_trellis("trellis2"),
+    "torchsparse 2.1": lambda: on_torchsparse("2.1"),
+    "torchsparse 1.4": lambda: on_torchsparse("1.4"),
     "flex_gemm": lambda: on_flex_gemm,
 }
 

@@ -4,10 +4,8 @@ Our entries in a file's metadata start with "sparse3d."; all others are the user
 also holds its pickling state as JSON, with each array replaced by {"array": its name}.
 """
 
-import contextlib
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,10 +13,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from .._core.checks import type_name
+from .drafts import FilePath, checked_path, draft_of
 from .model_state import ModelState, listed
 from .storage import Storage
 
-FilePath = str | os.PathLike[str]
 Metadata = Mapping[str, str] | None
 
 FILE_FORMAT = "1"
@@ -41,11 +39,7 @@ class Files:
     def load_weights(self, module: Any, path: FilePath) -> None:
         model = ModelState(self._storage, module)
         _, stored = self._load(path, [_WEIGHTS])
-        faults = [f"{key}: not in the file" for key in model.arrays if key not in stored]
-        for key, array in stored.items():
-            if fault := model.misfit(key, array.shape, self._framework.is_floating(array)):
-                faults.append(f"{key}: {fault}")
-        if faults:
+        if faults := model.faults(stored):
             raise ValueError(
                 f"{path} does not match the model, which is unchanged. Build the model with the "
                 f"arguments that it had when saved.{listed(faults, limit=20)}"
@@ -100,22 +94,8 @@ class Files:
         )
 
     def _save(self, path: FilePath, arrays: dict[str, Any], metadata: dict[str, str]) -> None:
-        target = _checked_path(path).resolve()
-        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
-        if not target.parent.is_dir():
-            raise FileNotFoundError(f"The folder of {path} does not exist. Create it first.")
-        try:
-            draft.touch()
-            # safetensors may make a file that only its owner can read.
-            mode = (target if target.is_file() else draft).stat().st_mode
+        with draft_of(path) as draft:
             self._storage.write(draft, arrays, {_VERSION: FILE_FORMAT} | metadata)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            with contextlib.suppress(OSError):  # Some network and object-store mounts refuse.
-                draft.chmod(mode)
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _load(self, path: FilePath, kinds: list[str]) -> tuple[dict[str, str], dict[str, Any]]:
         header = _read_header(path)
@@ -131,17 +111,26 @@ def read_user_metadata(path: FilePath) -> dict[str, str]:
     return {key: text for key, text in _read_header(path).items() if not key.startswith(_PREFIX)}
 
 
-def _read_header(path: FilePath) -> dict[str, str]:
-    _checked_path(path).open("rb").close()  # For the usual errors, which name the file.
+def read_any_header(path: FilePath) -> dict[str, str]:
+    """The metadata of any library's safetensors file, which must be whole."""
+    checked_path(path).open("rb").close()  # For the usual errors, which name the file.
     try:
         with safe_open(os.fspath(path), "np") as file:
-            header = file.metadata() or {}
+            return file.metadata() or {}
     except SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors file ({error}). "
             "Copy or save it again."
         ) from error
-    if _VERSION not in header:
+
+
+def is_ours(header: Mapping[str, str]) -> bool:
+    return _VERSION in header
+
+
+def _read_header(path: FilePath) -> dict[str, str]:
+    header = read_any_header(path)
+    if not is_ours(header):
         raise ValueError(
             f"{path} has no sparse3d format version. For another library's weights, read it with "
             "safetensors and see load_foreign_weights."
@@ -162,12 +151,6 @@ def _with_arrays(value: Any, arrays: dict[str, Any]) -> Any:
     if value.keys() == {"array"}:
         return arrays[value["array"]]
     return {key: _with_arrays(item, arrays) for key, item in value.items()}
-
-
-def _checked_path(path: Any) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path must be a string or a Path, got {type_name(path)}.")
-    return Path(path)
 
 
 def _checked_metadata(metadata: Metadata) -> dict[str, str]:
