@@ -1,6 +1,7 @@
 """The example's predictor on a small tile and a large one, made by repeating aerial scans."""
 
 import argparse
+import functools
 import math
 import os
 import subprocess
@@ -72,14 +73,15 @@ def main() -> None:
         model, tile = options.model or folder / "model.safetensors", folder / "tile.laz"
         if options.model is None:
             run_module("examples.segmentation.train_torch", options.scans, folder, "--steps", 20)
-        predict = ["examples.segmentation.predict", f"--framework={options.framework}", model]
-        run_module(*predict, scans[0], folder / "out.laz")  # Compiles any kernel not yet cached.
+        module, framework = "examples.segmentation.predict", f"--framework={options.framework}"
+        predict = functools.partial(run_module, module, framework, model)
+        predict(scans[0], folder / "out.laz")  # Compiles any kernel not yet cached.
         print_header(
             "Points", "Seconds", "Of CPU", "µs a point", "Over the first", "GB", "Mean IoU"
         )
         for count in options.points:
             write_copies(scans, count, options.scattered, tile)
-            output, seconds, cpu, peak = run_module(*predict, tile, folder / "out.laz")
+            output, seconds, cpu, peak = predict(tile, folder / "out.laz")
             if las.read_header(folder / "out.laz").point_count != count:
                 raise SystemExit("Wrong result: the copy has another number of points.")
             each = 1e6 * seconds / count

@@ -12,6 +12,7 @@ from sparse3d_shared._core.checks import Size
 from sparse3d_shared._tiling import applying
 from sparse3d_shared._tiling.runner import Runner
 
+from ._interop.row_mixing import RowMixing
 from ._private import without_compilation
 from ._tensors import SparseTensor
 
@@ -57,9 +58,23 @@ class _Runner(Runner):
     module_type = nn.Module
     entry = "forward"
 
+    def __init__(self, model: Callable[[Any], Any]) -> None:
+        super().__init__(model)
+        self._row_mixing = RowMixing()
+
+    def __call__(self, x: Any, is_row_count: Callable[[int], bool] | None = None) -> Any:
+        if is_row_count is None:
+            return self.model(x)
+        self._row_mixing.is_row_count = is_row_count
+        with self._row_mixing:
+            return self.model(x)
+
     def rounds_coarsely(self) -> bool:
         is_autocasting = any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps")))
-        return is_autocasting or torch.get_float32_matmul_precision() != "highest"
+        try:
+            return is_autocasting or torch.get_float32_matmul_precision() != "highest"
+        except RuntimeError:  # From PyTorch 2.9 on, once a backend's own switch has been set.
+            return True
 
 
 class _Ranks:
@@ -83,4 +98,5 @@ class _Ranks:
         if location == "cpu":
             return storage
         kind = torch.device(location).type
-        return storage.to(device=self._device if kind == self._device.type else torch.device(kind))
+        device = self._device if kind == self._device.type else kind
+        return torch.serialization.default_restore_location(storage, str(device))

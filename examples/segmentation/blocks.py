@@ -16,7 +16,7 @@ from examples.segmentation import data
 from examples.segmentation.runs import Classifier
 from examples.segmentation.survey import Survey
 
-BLOCK_POINTS = 4_000_000
+BLOCK_POINTS = 3_000_000
 
 _FAR = 2**40
 # A voxel as one chunk saw it. Other chunks may hold more of its points.

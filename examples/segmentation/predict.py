@@ -95,7 +95,8 @@ def write_results(
             points.classification = np.where(np.isin(old, options.keep), old, _CODES[predicted])
             writer.write_points(points)
     with runs.replacing(picture) as draft:
-        draw(*map(np.concatenate, zip(*drawn, strict=True)), path=draft)
+        points, labels, predicted = map(np.concatenate, zip(*drawn, strict=True))
+        draw(points, labels, predicted, path=draft)
     if ious := data.ious_of(confusion):
         print(data.describe_ious(ious))
     print(f"Wrote {out} and {picture}")

@@ -16,7 +16,7 @@ from examples.segmentation import data, las
 from examples.segmentation.survey import HEIGHTS
 
 WEIGHT_DECAY = 0.01
-MAX_VOXELS = 1_600_000  # In one call of the model, when it classifies.
+MAX_VOXELS = 1_250_000  # In one call of the model, when it classifies.
 # What a run that does not store an option was trained with.
 _UNSTORED = {"heights": json.dumps("lowest")}
 # From a tile's voxels to each voxel's class.

@@ -86,7 +86,8 @@ class _Tally:
     """How often each integer has occurred."""
 
     def __init__(self) -> None:
-        self.values, self._counts = np.empty(0, np.int64), np.empty(0)
+        self.values: np.ndarray = np.empty(0, np.int64)
+        self._counts: np.ndarray = np.empty(0)
 
     def add(self, values: np.ndarray) -> None:
         values, counts = np.unique(values, return_counts=True)

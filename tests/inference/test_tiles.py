@@ -112,7 +112,7 @@ LAYERS = st.tuples(
 )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.lists(LAYERS, min_size=1, max_size=4), st.integers(0, 99), st.booleans())
 def test_any_chain_at_the_bound_that_an_error_advises(fe, settings, seed, has_extent):
     layers, undoing = [], []

@@ -63,6 +63,15 @@ def test_a_layer_that_mixes_rows_by_hand_is_named(fe, name):
         fe.apply_in_tiles(model, scene(fe, terrain(20, low=0)), 300)
 
 
+def test_the_layer_after_the_culprit_is_not_blamed(fe):
+    def run(m, x):
+        return m.after(m.relu(x.replace(x.feats - x.feats.mean(0))))
+
+    block = module(fe, run, relu=fe.SparseReLU(), after=fe.SparseConv3d(4, 4, 3))
+    with pytest.raises(ValueError, match=r"Layer 'body.1' \(Custom\)"):
+        fe.apply_in_tiles(around(fe, block), scene(fe, terrain(20)), 300)
+
+
 def test_what_the_trial_misses_shows_where_pieces_meet(fe):
     def far_from_the_corner(x):
         return x.replace(x.feats - x.feats.mean(0) * (x.coords[:, 1:2] > 25))

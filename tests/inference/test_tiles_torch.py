@@ -7,7 +7,7 @@ from sparse3d.compat import spconv
 from support.frontends import front_end
 from support.processes import ROOT
 from support.ranks.launching import torchrun
-from support.tiling import assert_same, check_tiles, scene, terrain
+from support.tiling import assert_same, check_tiles, module, scene, terrain
 
 fe = front_end("torch")
 
@@ -26,6 +26,37 @@ def test_inference_mode_and_autocast():
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         actual, expected = fe.apply_in_tiles(model, x, 2500).feats, model(x).feats
     torch.testing.assert_close(actual, expected)
+
+
+MOVES = {
+    "index": lambda feats, rows: feats[rows],
+    "index and slice": lambda feats, rows: feats[rows, :],
+    "index_select": lambda feats, rows: torch.index_select(feats, dim=0, index=rows),
+    "gather": lambda feats, rows: feats.gather(0, rows[:, None].expand(-1, 4)),
+    "index_add": lambda feats, rows: torch.zeros_like(feats).index_add_(0, rows, feats),
+    "scatter": lambda feats, rows: feats.scatter(-2, rows[:, None].expand(-1, 4), feats),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_rows_moved_by_index_are_refused_though_no_test_shows_a_difference(name):
+    def run(_, x):
+        return x.replace(MOVES[name](x.feats, torch.arange(len(x.feats))))
+
+    model = module(fe, lambda m, x: m.mixer(x), mixer=module(fe, run))
+    with pytest.raises(ValueError, match=r"Layer 'mixer' \(Custom\) moves rows by index"):
+        fe.apply_in_tiles(model, scene(fe, terrain(30)), 300)
+
+
+def test_masks_channels_and_tables_may_be_indexed():
+    table, channels = torch.randn(300, 4), torch.tensor([3, 2, 1, 0])  # As long as the trial.
+
+    def run(x):
+        feats = x.feats[:, channels].index_select(1, channels) + table[x.coords[:, 1].long()]
+        feats = feats * feats.gather(-1, feats.argmax(1, True))
+        return x.replace(feats[feats[:, 0] > 0], x.coords[feats[:, 0] > 0])
+
+    check_tiles(fe, run, scene(fe, terrain(30)), 300)
 
 
 def test_a_model_written_for_spconv():

@@ -43,7 +43,7 @@ def apply_in_tiles(
     if scene.is_exact:
         trial.check_locality(reach)
     keeps_rows = all(output.inputs is not None for output in trial.call.outputs)
-    pieces = plan_pieces(scene.coords, reach, max_voxels, keeps_rows)
+    pieces = plan_pieces(scene.columns.T, reach, max_voxels, keeps_rows)
 
     by_output: list[list[Share]] = [[] for _ in trial.call.outputs]
     is_shown = progress and (ranks is None or ranks.rank == 0)

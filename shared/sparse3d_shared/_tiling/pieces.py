@@ -1,17 +1,18 @@
 """Cutting a scene into boxes that fit, with their halos, in a number of voxels."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from .reach import EVERYWHERE, Reach, Region, inside
+from .reach import EVERYWHERE, Reach, Region, Span, inside
 
 # How full to plan pieces. The rest is for the halos that further cuts add.
 _FILL = 0.85
 # How many voxels choose a cut. Those on each side are then counted exactly.
 _SAMPLE = 1 << 14
+# The shares of a box's voxels at which a cut is tried.
+_SHARES = np.array([12, 11, 13, 10, 14, 9, 15, 8, 16]) / 24
 # The bound to advise, over the fullest cell seen. The least bound would take a visit to each cell.
 _HEADROOM = 1.25
 
@@ -45,36 +46,39 @@ def plan_pieces(coords: np.ndarray, reach: Reach, max_voxels: int, keeps_rows: b
 
 
 def _halves(core: Region, columns: np.ndarray, reach: Reach, limit: int) -> tuple[Region, ...]:
-    """The two parts of `core` that repeat the fewest voxels, or none if it is one cell."""
-    parts = max(2, math.ceil(columns.shape[1] / (_FILL * limit)))
-    share, sample = parts // 2 / parts, columns[:, :: -(-columns.shape[1] // _SAMPLE)]
+    """The two parts of `core` that promise the least work, or none if it is one cell."""
+    step = -(-columns.shape[1] // _SAMPLE)
     choices = []
-    for column, cut, length in _cuts(core, columns, sample, reach, share):
-        below, above = (core[column][0], cut - 1), (cut, core[column][1])
-        halves = tuple((*core[:column], span, *core[column + 1 :]) for span in (below, above))
-        if column == 0:  # Samples need no halo, and an approximation is exact for a whole one.
-            return halves
-        counts = [
-            inside(sample[column, :, None], (reach.needed_along(column - 1, span),)).sum()
-            for span in (below, above)
-        ]
-        choices.append((max(counts[0] / share, counts[1] / (1 - share)), -length, halves))
-    return min(choices)[2] if choices else ()
-
-
-def _cuts(
-    core: Region, columns: np.ndarray, sample: np.ndarray, reach: Reach, share: float
-) -> Iterator[tuple[int, int, int]]:
-    """For each column that can be cut: it, where `share` of the core is below, and its length."""
     for column, (low, high) in enumerate(core):
         if (cell := reach.alignment(column - 1) if column else 1) is None:
             continue
-        low, high = max(low, int(columns[column].min())), min(high, int(columns[column].max()))
-        if low // cell < high // cell:
-            values = sample[column][(sample[column] >= low) & (sample[column] <= high)]
-            middle = float(np.quantile(values, share)) if len(values) else (low + high) / 2
-            cut = min(max(round(middle / cell), low // cell + 1), high // cell) * cell
-            yield column, cut, high - low
+        sample = np.sort(columns[column, ::step]).astype(np.int64)
+        held = max(low, int(columns[column].min())), min(high, int(columns[column].max()))
+        for cut in _cuts(sample, held, cell):
+            spans = (low, cut - 1), (cut, high)
+            halves = tuple((*core[:column], span, *core[column + 1 :]) for span in spans)
+            if column == 0:  # Samples need no halo, and an approximation is exact for a whole one.
+                return halves
+            needs = [reach.needed_along(column - 1, span) for span in spans]
+            counts = [step * len(_within(sample, need)) for need in needs]
+            parts = sum(1 if n <= limit else math.ceil(n / (_FILL * limit)) for n in counts)
+            choices.append((parts, sum(counts), held[0] - held[1], halves))
+    return min(choices)[-1] if choices else ()
+
+
+def _cuts(sample: np.ndarray, held: Span, cell: int) -> list[int]:
+    """Multiples of `cell` that divide the voxels in `held`, the most even first."""
+    first, last = held[0] // cell + 1, held[1] // cell
+    if first > last:
+        return []
+    values = _within(sample, held)
+    places = values[(_SHARES * len(values)).astype(int)] if len(values) else [sum(held) / 2]
+    return list(dict.fromkeys(min(max(round(each / cell), first), last) * cell for each in places))
+
+
+def _within(ascending: np.ndarray, span: Span) -> np.ndarray:
+    low, high = max(span[0], EVERYWHERE[0]), min(span[1], EVERYWHERE[1])
+    return ascending[slice(*np.searchsorted(ascending, [low, high + 1]))]
 
 
 def _too_few(

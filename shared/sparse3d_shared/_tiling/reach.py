@@ -1,10 +1,11 @@
 """Which input voxels a box of outputs depends on, from the steps that a model took."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,14 +85,23 @@ class Reach:
             return core
         if self.halo is not None:
             return core[0] - self.halo[axis], core[1] + self.halo[axis]
-        needs = {grid: _cells(core, grid[axis], with_seam=True) for grid in self.outputs}
-        for source, target, readers in reversed(self.steps):
+        numbers, backwards = self._numbered
+        needs = {numbers[grid]: _cells(core, grid[axis], with_seam=True) for grid in self.outputs}
+        for source, target, readers in backwards:
             if target in needs:
                 reader = readers[axis]
                 low, high = EVERYWHERE if reader is None else reader.read_by(*needs[target])
                 earlier = needs.get(source, (low, high))
                 needs[source] = min(low, earlier[0]), max(high, earlier[1])
-        return needs[(Fraction(1),) * len(self.outputs[0])]
+        return needs[0]
+
+    @functools.cached_property
+    def _numbered(self) -> tuple[dict[Grid, int], list[tuple[int, int, tuple[Any, ...]]]]:
+        """A number for each grid, since fractions hash slowly, and the steps from last to first."""
+        first: Grid = (Fraction(1),) * len(self.outputs[0])
+        grids = dict.fromkeys([first, *(step.target for step in self.steps)])
+        numbers = {grid: number for number, grid in enumerate(grids)}
+        return numbers, [(numbers[a], numbers[b], readers) for a, b, readers in self.steps[::-1]]
 
 
 def on_grid(core: Region, grid: Grid, with_seam: bool = False) -> Region:

@@ -57,7 +57,7 @@ class Recording:
     def run(self, x: SparseBase) -> Any:
         token = listener.set(self)
         try:
-            result = call_model(self.runner, x)
+            result = call_model(self.runner, x, self._is_row_count if self.is_exact else None)
         finally:
             listener.reset(token)
         if self._refused is not None:  # The model caught it.
@@ -146,6 +146,9 @@ class Recording:
         """The coords and grid that a plain array of so many rows most likely belongs to."""
         fitting = (each for each in reversed(self._known) if len(each[0]) == rows)
         return next(((HOST.adopt(coords), grid) for coords, grid in fitting), None)
+
+    def _is_row_count(self, rows: int) -> bool:
+        return any(len(coords) == rows for coords, _ in self._known)
 
     def _source(self, x: SparseBase) -> Grid:
         if self._is_first:  # A function hides its modules until they run.

@@ -29,8 +29,11 @@ class Runner:
             raise TypeError(f"model must be a module or a function of one tensor, got {model!r}.")
         self.model = model
 
-    def __call__(self, x: Any) -> Any:
-        """The model's result, computed eagerly and with no gradient."""
+    def __call__(self, x: Any, is_row_count: Callable[[int], bool] | None = None) -> Any:
+        """The model's result. A front end that can watch its array code reports what mixes rows.
+
+        `is_row_count` then tells whether any tensor so far has had that many.
+        """
         return self.model(x)
 
     def settled(self, array: Array) -> Array:
@@ -60,7 +63,9 @@ class Runner:
         kind = type(modules[-1]).__name__
         paths = (path for path, module in modules[0].named_modules() if module is modules[-1])
         path = next(paths, "")
-        return f"Layer {path!r} ({kind})" if path else f"The model ({kind})"
+        if path:
+            return f"Layer {path!r} ({kind})"
+        return f"The model ({kind})" if modules[-1] is self.model else f"A layer ({kind})"
 
     def check_eval(self, module: Any) -> None:
         for each in module.modules() if isinstance(module, self.module_type) else ():  # type: ignore[attr-defined]
@@ -71,9 +76,9 @@ class Runner:
                 )
 
 
-def call_model(runner: Runner, x: Any) -> Any:
+def call_model(runner: Runner, *arguments: Any) -> Any:
     """The frames beyond this one are the caller's, which may be a module too."""
-    return runner(x)
+    return runner(*arguments)
 
 
 def _frames() -> Iterator[FrameType]:

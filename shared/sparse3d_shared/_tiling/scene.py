@@ -28,6 +28,7 @@ class Scene:
         self.framework, self.sites = x._framework, x._sites
         self.sites.bounds()  # An error should name the scene's row, and not a piece's.
         self.coords: np.ndarray = HOST.adopt(self.sites.coords)
+        self.columns = np.ascontiguousarray(self.coords.T)  # Several times faster to scan.
 
     def part(self, rows: np.ndarray, alter: Callable[[Array], Array] | None = None) -> SparseBase:
         """These rows, where they are: moving them would upset strides, extents and embeddings."""

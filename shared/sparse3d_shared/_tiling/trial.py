@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core.framework import Array
+from .._core.framework import Array, Framework
 from .._core.plan_ops import HOST
+from .._layers.convolution import ConvSettings
+from .._layers.weightless import WeightlessBase
 from .._tensors.sparse import SparseBase
 from .keys import site_keys
 from .outputs import Rows, agree
@@ -30,22 +32,22 @@ class Trial:
     """Making one runs the model on the voxels nearest a corner of the fullest sample."""
 
     def __init__(self, scene: Scene, max_voxels: int) -> None:
-        self._scene, self._most, coords = scene, max_voxels, scene.coords
+        self._scene, self._most, coords = scene, max_voxels, scene.columns.T
         self._is_own = coords[:, 0] == np.bincount(coords[:, 0]).argmax()
         own = np.flatnonzero(self._is_own)
-        sums = sum(column.astype(np.int64) for column in coords.T[1:])
-        corner = coords[own[np.take(sums, own).argmin()]].astype(np.int64)
-        distances = np.zeros(len(coords), np.int64)
-        for column in range(1, len(corner)):
-            distances = np.maximum(distances, abs(coords[:, column] - corner[column : column + 1]))
-        count = min(_TRIAL_ROWS, max_voxels, len(own))
-        nearest = own[np.argpartition(distances[own], count - 1)[:count]]
-        self._nearest = nearest[np.argsort(distances[nearest], kind="stable")]
+        # A few of the rows give the corner, and a box that holds enough of them all.
+        count, some = min(_TRIAL_ROWS, max_voxels), coords[_spaced(own, 64 * _TRIAL_ROWS)]
+        corner = some[some.sum(1).argmin()].astype(np.int64)
+        radius = int(np.sort(abs(some - corner).max(1))[:count][-1])
+        box = tuple((cell - radius, cell + radius) for cell in corner.tolist())
+        close = np.flatnonzero(inside(coords, box) & self._is_own)
+        distances = abs(coords[close] - corner).max(1)
+        self._nearest = close[np.argsort(distances, kind="stable")[:count]]
         self.rows = self._unsorted(self._nearest)
         self.call = scene.call(self.rows, is_first=True)
 
     def check_locality(self, reach: Reach) -> None:
-        scene, coords = self._scene, self._scene.coords
+        scene, coords = self._scene, self._scene.columns.T
         for count in (len(self._nearest) // 4 + 1, 1):
             core = tuple(zip(*HOST.column_bounds(coords[self._nearest[:count]]), strict=True))
             is_needed = inside(coords, reach.needed(core))
@@ -84,7 +86,7 @@ class Trial:
         is_least = is_far & (np.arange(len(is_far)) % 4 == 0)
         for mask, op in ((is_far, "max"), (is_least, "min")):
             mask = framework.from_plan(mask.reshape(-1, *(1,) * (feats.ndim - 1)), feats)
-            feats = framework.xp.where(mask, framework.reduce(op, every, (0,)), feats)
+            feats = framework.xp.where(mask, _extreme(framework, op, every), feats)
         return feats
 
     def _unsorted(self, rows: np.ndarray) -> np.ndarray:
@@ -106,15 +108,22 @@ class Trial:
     def _layer_outputs(
         self, rows: np.ndarray, alter: Callable[[Array], Array] | None
     ) -> list[tuple[str, Rows, Grid]]:
-        """Each module's name and result, in the order in which they return."""
+        """What each module takes and returns, in turn, with the name of whoever computed it."""
         scene, found = self._scene, []
         runner, framework, part = scene.runner, scene.framework, scene.part(rows, alter)
         recording = Recording(runner, part, is_exact=False, is_first=False)
 
         # MLX's modules have no hooks, and a function does not show its modules.
         def on_event(frame: FrameType, event: str, value: Any) -> None:
-            if event != "return" or runner.module_of(frame) is None:
+            if event not in ("call", "return") or (module := runner.module_of(frame)) is None:
                 return
+            makers = runner.running_modules()
+            if event == "call":
+                arguments = frame.f_code.co_varnames[1 : frame.f_code.co_argcount]
+                value = frame.f_locals.get(arguments[0]) if arguments else None
+            # A layer that reports its reach only passes on a difference in its halo.
+            if event == "call" or isinstance(module, (ConvSettings, WeightlessBase)):
+                makers = [each for each in makers if each is not module]
             if isinstance(value, SparseBase):
                 sites: Any = HOST.adopt(value._sites.coords), recording.grid_of(value)
                 value = value.feats
@@ -124,7 +133,7 @@ class Trial:
                 return
             if sites is not None:  # Taking the rows copies them, before any edit in place.
                 copy = Rows(value, sites[0]).taken(framework, np.arange(len(sites[0])))
-                found.append((runner.describe(runner.running_modules()), copy, sites[1]))
+                found.append((runner.describe(makers), copy, sites[1]))
 
         earlier = sys.getprofile()
         if earlier is not None and not callable(earlier):  # cProfile's could not be put back.
@@ -135,6 +144,14 @@ class Trial:
         finally:
             sys.setprofile(earlier)
         return found
+
+
+def _extreme(framework: Framework, op: str, feats: Array) -> Array:
+    """Over the rows. Reducing a narrow array is several times slower than a wide one."""
+    if whole := len(feats) // 256 * 256:
+        wide = feats[:whole].reshape((whole // 256, 256, *feats.shape[1:]))
+        feats = framework.xp.concatenate([framework.reduce(op, wide, (0,)), feats[whole:]])
+    return framework.reduce(op, feats, (0,))
 
 
 def _spaced(rows: np.ndarray, most: int) -> np.ndarray:
