@@ -59,5 +59,8 @@ def _batch_norm(
                 running.copy_((running + momentum * (new - running)).where(rows > 1, running))
     scale = torch.rsqrt(TORCH.widened(variance) + eps)
     scale = scale if weight is None else scale * weight
+    if not training:  # In two passes over the rows, as PyTorch's own kernel has it.
+        shift = -mean * scale if bias is None else bias - mean * scale
+        return (values * scale.view(per_channel) + shift.view(per_channel)).to(feats.dtype)
     out = (values - mean.view(per_channel)) * scale.view(per_channel)
     return (out if bias is None else out + bias.view(per_channel)).to(feats.dtype)

@@ -101,7 +101,7 @@ class Value:
 
     def keep(self, mask: "Value") -> "Value":
         """The items of a vector where a mask is true."""
-        return self.pick(mask.op("NonZero", dtype=INT64).reshape(-1))
+        return self.op("Compress", mask)
 
     def slice(self, start: Any, end: Any = END) -> "Value":
         return self.op("Slice", self.graph.vector([start]), self.graph.vector([end]), [0])

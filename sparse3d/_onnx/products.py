@@ -34,19 +34,20 @@ def _by_pairs(feats: Value, weight: Value, shape: Sequence[int], table: Value) -
     graph, (_, outputs, taps, inputs) = feats.graph, shape
     matrices = weight.transpose(0, 2, 3, 1).reshape(taps, inputs, outputs)
 
-    def add_tap(sums: Value, sources: Value, matrix: Value) -> Value:
-        targets = (sources > -1).op("NonZero", dtype=INT64).reshape(-1)
-        products = feats.take(sources.pick(targets)).op("MatMul", matrix)
-        # No target repeats, so a runtime's threads cannot race.
-        return sums.op("ScatterND", targets.unsqueeze(1), products, reduction="add")
-
     def multiply(entries: Value) -> Value:
+        rows = graph.arange(entries.rows())
+
+        def add_tap(sums: Value, sources: Value, matrix: Value) -> Value:
+            targets = rows.keep(sources > -1)
+            products = feats.take(sources.pick(targets)).op("MatMul", matrix)
+            # No target repeats, so a runtime's threads cannot race.
+            return sums.op("ScatterND", targets.unsqueeze(1), products, reduction="add")
+
         zeros = graph.full([entries.rows(), outputs], 0, feats.dtype)
         return graph.scan(add_tap, [entries.transpose(1, 0), matrices], zeros)
 
-    return graph.in_chunks(
-        multiply, table, max(1, _AT_ONCE // max(inputs, outputs, taps)), -1, outputs
-    )
+    most = max(1, _AT_ONCE // max(inputs, outputs, taps))
+    return graph.in_chunks(multiply, table, most, -1, outputs)
 
 
 def pool_windows(feats: Value, op: str, channels: int, table: Value, taps: int) -> Value:

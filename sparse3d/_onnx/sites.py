@@ -14,6 +14,7 @@ from .graph import DOUBLE, END, INT32, INT64, Value
 
 # How many keys are searched for at once.
 _QUERIES = 1 << 15
+_MARKED = 16  # One row in so many gets a whole search.
 _POWERS = [1 << power for power in reversed(range(31))]
 
 
@@ -73,6 +74,11 @@ class Sites:
         ordered = keys.pick(order)
         repeats = (ordered.slice(1) == ordered.slice(0, -1)).any()
         return order.unless(repeats, "coords must be distinct. Merge the rows that repeat a site.")
+
+    @functools.cached_property
+    def places(self) -> Value:
+        """Where each row comes in `order`."""
+        return self.order.op("ScatterElements", self.order, self.graph.arange(self.count))
 
     def in_order(self, values: Value) -> Value:
         return values if self.is_sorted else values.pick(self.order)
@@ -145,19 +151,37 @@ class SortedKeys:
     """Ascending int64 keys. A rank may lie up to `spare` past the last."""
 
     def __init__(self, keys: Value, spare: int = 0) -> None:
-        count, powers = keys.rows(), keys.graph.value(_POWERS)
-        self._steps = powers.keep(powers < count.at_least(1) + 1).to(INT32)
-        self._before = keys.padded(count + (spare + 1), END, before=1)  # At each rank, less one.
+        self._count = keys.rows()
+        self._before = keys.padded(
+            self._count + (spare + 2), END, before=1
+        )  # At each rank, less one.
         self.at_rank = self._before.slice(1)
 
     def ranks(self, queries: Value) -> Value:
-        """For each of a vector of queries, the int32 count of keys below it: a binary search."""
+        """For each of a vector of queries, the int32 count of keys below it."""
+        return self._search(queries, queries.graph.full([queries.rows()], 0, INT32), self._count)
+
+    def ranks_of_ascending(self, queries: Value, columns: int) -> Value:
+        """The flat `ranks` of a matrix whose columns ascend.
+
+        A few rows get a whole search. The others lie between those, which halves their steps.
+        """
+        graph, rows = queries.graph, queries.rows()
+        marks = (graph.arange((rows - 1) / _MARKED + 2) * _MARKED).at_most(rows - 1)
+        known = self.ranks(queries.take(marks).reshape(-1)).reshape(-1, columns)
+        widest = (known.slice(1) - known.slice(0, -1)).reduce("Max", 0, 1).to(INT64)
+        least = known.take(graph.arange(rows) / _MARKED).reshape(-1)
+        return self._search(queries.reshape(-1), least, widest)
+
+    def _search(self, queries: Value, least: Value, width: Value) -> Value:
+        """A binary search for ranks from `least` to `least + width`."""
+        graph = queries.graph
 
         def halve(ranks: Value, step: Value) -> Value:
             return ranks + (self._before.pick(ranks + step) < queries).to(INT32) * step
 
-        graph = queries.graph
-        return graph.scan(halve, [self._steps], graph.full([queries.rows()], 0, INT32))
+        powers = graph.value(_POWERS)
+        return graph.scan(halve, [powers.keep(powers < width.at_least(1) + 1).to(INT32)], least)
 
 
 def neighbour_table(fine: Sites, coarse: Sites, geometry: KernelGeometry) -> Value:
@@ -179,8 +203,9 @@ def neighbour_table(fine: Sites, coarse: Sites, geometry: KernelGeometry) -> Val
 
     def search(corner_keys: Value) -> Value:
         """One search for each line of taps, whose others follow it among the keys."""
-        queries = (corner_keys + lines).reshape(-1)
-        ranks, entries = keys.ranks(queries), []
+        queries = corner_keys + lines
+        ranks, queries = keys.ranks_of_ascending(queries, len(starts)), queries.reshape(-1)
+        entries = []
         for tap in range(run):
             found = (keys.at_rank.pick(ranks) == queries + tap).to(INT32)
             rows = (ranks + 1) * found - 1
@@ -189,7 +214,9 @@ def neighbour_table(fine: Sites, coarse: Sites, geometry: KernelGeometry) -> Val
         return graph.join(entries).transpose(1, 0).reshape(-1, taps)
 
     most = max(1, _QUERIES // len(starts))
-    return graph.in_chunks(search, box.keys(corners).unsqueeze(1), most, 0, taps)
+    corner_keys = coarse.in_order(box.keys(corners)).unsqueeze(1)
+    table = graph.in_chunks(search, corner_keys, most, MAX_KEYS - 1, taps)
+    return table if coarse.is_sorted else table.take(coarse.places)
 
 
 def transposed_table(table: Value, fine: Sites, coarse: Sites, taps: int) -> Value:

@@ -65,7 +65,7 @@ def test_a_file_is_right_on_any_cloud(name, tmp_path):
     check()
 
 
-def test_a_cloud_of_many_pieces_in_a_file_that_needs_only_onnxruntime(tmp_path):
+def test_a_cloud_of_many_pieces_in_one_standard_file(tmp_path):
     wide = s.SparseConv3d(WIDTH, 96, 3), s.SparseMaxPool3d(2), s.SparseConv3d(96, 96, 3, groups=96)
     model = Model(
         lambda x, net, pool: (y := net(x), pool(y)),
