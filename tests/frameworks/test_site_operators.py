@@ -54,7 +54,7 @@ def test_one_graph_trains_on_every_cloud(name):
             assert_close(trained(compiled, model, *arrays), trained(twin, twin, *arrays))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["unet", "pruning", "samples"])
 def test_a_saved_program_holds_no_map(name):
     module, file = OnArrays(MODELS[name]()).eval(), io.BytesIO()
     torch.export.save(exported(module), file)
