@@ -288,3 +288,26 @@ BAD = {
 def test_bad_input_gets_an_error_that_explains_it(message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         BAD[message](scene())
+
+
+@pytest.mark.parametrize("kind", [ME.MinkowskiConvolution, ME.MinkowskiConvolutionTranspose])
+def test_a_layers_function_takes_another_kernel_and_sets_the_key(kind):
+    x, layer, key = scene(tensor_stride=2), kind(2, 3, 3, 2, dimension=3), ME.CoordinateMapKey(4)
+    settings = layer.kernel_generator, layer.convolution_mode, x.coordinate_map_key
+    feats = layer.conv.apply(x.F, 2 * layer.kernel, *settings, key, x.coordinate_manager)
+    torch.testing.assert_close(feats, 2 * layer(x).F)
+    assert key == layer(x).coordinate_map_key
+
+
+def test_listed_pairs_are_summed_averaged_and_pooled():
+    rows, cols, size = torch.tensor([2, 0, 2]), torch.tensor([0, 1, 1]), (3, 2)
+    feats = torch.tensor([[-1.0], [-3.0]], requires_grad=True)
+    sums = ME.MinkowskiSPMMFunction().apply(rows, cols, torch.tensor([1.0, 2, 3]), size, feats)
+    assert sums.tolist() == [[-6], [0], [-10]]
+    assert torch.autograd.grad(sums.sum(), feats)[0].tolist() == [[1], [5]]
+    assert ME.MinkowskiSPMMAverageFunction.apply(rows, cols, size, feats).T.tolist() == [
+        [-3, 0, -2]
+    ]
+    assert ME.MinkowskiDirectMaxPoolingFunction.apply(cols, rows, feats, 3)[2] == -1
+    with pytest.raises(ValueError, match="must lie in a matrix"):
+        ME.MinkowskiSPMMAverageFunction.apply(cols, rows, size, feats)

@@ -12,6 +12,7 @@ from . import (
     blocks,
     collation,
     convolution,
+    functions,
     kernels,
     norms,
     operations,
@@ -28,7 +29,7 @@ from .rows import Tensor
 from .shelves import Family, Shelf
 from .site_lists import restore_point_list, restore_site_list
 from .tensors import SparseTensor, TensorField
-from .windowed import MinkowskiModuleBase
+from .windowed import MinkowskiModuleBase, _get_coordinate_map_key
 
 
 def is_cuda_available() -> bool:
@@ -63,7 +64,7 @@ _FILES = {
     "MinkowskiCommon": named(
         MinkowskiModuleBase, kernels.convert_to_int_list, kernels.convert_to_int_tensor
     ),
-    "MinkowskiConvolution": _layers(convolution),
+    "MinkowskiConvolution": _layers(convolution) | _layers(functions, "Convolution"),
     "MinkowskiCoordinateManager": named(CoordinateManager, options.set_gpu_allocator)
     | {"set_memory_manager_backend": options.set_gpu_allocator},
     "MinkowskiInterpolation": named(operations.MinkowskiInterpolation),
@@ -82,7 +83,7 @@ _FILES = {
         operations.to_sparse_all,
         operations.var,
     ),
-    "MinkowskiPooling": _layers(pooling, "Pooling"),
+    "MinkowskiPooling": _layers(pooling, "Pooling") | _layers(functions, "Pooling"),
     "MinkowskiPruning": named(operations.MinkowskiPruning),
     "MinkowskiSparseTensor": named(SparseTensor),
     "MinkowskiTensor": _MODES
@@ -96,6 +97,7 @@ _FILES = {
     ),
     "MinkowskiTensorField": named(TensorField),
     "MinkowskiUnion": named(operations.MinkowskiUnion),
+    "sparse_matrix_functions": _layers(functions, "SPMM") | named(functions.spmm),
 }
 _UTILS = {
     "collation": named(
@@ -128,6 +130,7 @@ def modules() -> Modules:
     common = _COMPILED | _MODES | named(SparseTensor, TensorField, CoordinateManager)
     files = {name: common | contents for name, contents in _FILES.items()}
     files["MinkowskiOps"] |= named(operations._sum)
+    files["MinkowskiSparseTensor"] |= named(_get_coordinate_map_key)
     files["MinkowskiFunctional"] = common | pointwise.FUNCTIONAL
     top_level = _TOP_LEVEL | {"__version__": "0.5.4", "sum": operations._sum}
     del top_level["Tensor"]  # A star import must not hide PyTorch's.

@@ -9,6 +9,7 @@ from sparse3d_shared._core.checks import checked_int
 
 from ..._compile.tracing import untraced
 from .._taps import multiply_taps, reset_uniformly
+from .functions import MinkowskiConvolutionFunction, MinkowskiConvolutionTransposeFunction
 from .kernels import KernelGenerator, generator_for, tap_order
 from .maps import neighbours
 from .options import ConvolutionMode
@@ -67,6 +68,11 @@ class MinkowskiConvolutionBase(_Weighted):
         self.in_channels = checked_int("in_channels", in_channels)
         self.out_channels = checked_int("out_channels", out_channels)
         self.use_mm = generator.kernel_volume == 1 and max(generator.kernel_stride) == 1
+        # For subclasses, which call it with a kernel of their own making.
+        function = (
+            MinkowskiConvolutionTransposeFunction if is_transpose else MinkowskiConvolutionFunction
+        )
+        self.conv = function()
         taps = () if self.use_mm else (generator.kernel_volume,)
         self._make_parameters((*taps, self.in_channels, self.out_channels), bias)
 

@@ -16,7 +16,7 @@ def convert_to_int_list(arg: Any, dimension: int) -> list[int]:
     arg = arg.tolist() if hasattr(arg, "tolist") else arg
     values = list(arg) if hasattr(arg, "__len__") else [arg] * dimension
     values = [each.item() if hasattr(each, "item") else each for each in values]
-    values = [int(each) if isinstance(each, float) and each % 1 == 0 else each for each in values]
+    values = [int(n) if isinstance(n, (float, bool)) and n % 1 == 0 else n for n in values]
     return list(checked_sizes("A size or stride", values, dimension, INT32_MIN))
 
 

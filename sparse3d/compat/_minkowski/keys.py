@@ -25,6 +25,9 @@ class CoordinateMapKey:
         key._value, key._family = (stride, name), family
         return key
 
+    def _become(self, other: "CoordinateMapKey") -> None:
+        self._value, self._family = other._value, other._family
+
     def set_key(self, tensor_stride: Any, string_id: str | None = None) -> None:
         if string_id is None:
             tensor_stride, string_id = tensor_stride

@@ -45,6 +45,9 @@ class CoordinateManager:
         lists = "".join(f"\n  {key}: {self.size(key)} rows" for key in self._sites)
         return f"CoordinateManager(D={self.D}){lists}"
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"sparse3d does not provide MinkowskiEngine.CoordinateManager.{name}.")
+
     def insert_and_map(
         self, coordinates: torch.Tensor, tensor_stride: Any = 1, string_id: str = ""
     ) -> tuple[Key, tuple[torch.Tensor, torch.Tensor]]:
@@ -142,7 +145,7 @@ class CoordinateManager:
     def union_map(self, in_keys: Sequence[Key], out_key: Key) -> list[torch.Tensor]:
         """Set `out_key` to the union, and give each list's rows above their rows there."""
         key, places = self._union(in_keys)
-        vars(out_key).update(vars(key))
+        out_key._become(key)
         return [torch.stack([torch.arange(len(rows)).to(rows), rows]) for rows in places]
 
     def interpolation_map_weight(self, key: Key, samples: torch.Tensor) -> list[torch.Tensor]:

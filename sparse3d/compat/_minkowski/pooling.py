@@ -11,7 +11,7 @@ from .maps import pooling_rows, reduce
 from .options import PoolingMode
 from .rows import Tensor, checked
 from .tensors import SparseTensor, attached
-from .windowed import MinkowskiModuleBase, Windowed, target_key
+from .windowed import MinkowskiModuleBase, Windowed, _get_coordinate_map_key
 
 
 def _reduction(mode: PoolingMode) -> str:
@@ -97,7 +97,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         manager = checked(input, Tensor)._manager
         key, samples = manager._from_origin(input._checked_list())
         if coordinates is not None:  # It only renames the rows.
-            key = target_key(checked(input, SparseTensor), coordinates, 1)
+            key = _get_coordinate_map_key(checked(input, SparseTensor), coordinates)
         feats = reduce(_reduction(self.pooling_mode), samples.transposed(), input._F)
         return attached(feats, key, manager)
 

@@ -40,17 +40,24 @@ class Windowed(MinkowskiModuleBase):
         """
         self._check(x)
         inputs, manager, window = x._checked_list(), x._manager, window_of(self.kernel_generator)
-        if target is None:
+        key = None if target is None else _get_coordinate_map_key(x, target, target_stride)
+        if key is None or not key.is_key_set():
             key = manager._output_key(x.coordinate_map_key, window, self.is_transpose, expands)
-        else:
-            key = target_key(x, target, target_stride)
         return key, (inputs, manager._sites[key], window, self.is_transpose, x._F)
 
 
-def target_key(x: SparseTensor, target: Any, stride: int) -> CoordinateMapKey:
-    if isinstance(target, torch.Tensor):
-        return x._manager._insert(target.to(x.device), stride)[0]
-    if isinstance(target, CoordinateMapKey):
-        return target
-    x._check_same_manager(target)
-    return target.coordinate_map_key
+def _get_coordinate_map_key(
+    input: SparseTensor,
+    coordinates: Any = None,
+    tensor_stride: Any = 1,
+    expand_coordinates: bool = False,
+) -> CoordinateMapKey:
+    """The key of a layer's target; unset if it has none. A tensor becomes a new list."""
+    if coordinates is None or expand_coordinates:
+        return CoordinateMapKey(1 + input.dimension)
+    if isinstance(coordinates, torch.Tensor):
+        return input._manager._insert(coordinates.to(input.device), tensor_stride)[0]
+    if isinstance(coordinates, CoordinateMapKey):
+        return coordinates
+    input._check_same_manager(coordinates)
+    return coordinates.coordinate_map_key
