@@ -7,6 +7,7 @@ from . import checkpoint as checkpoint
 from . import convert as convert
 from . import data as data
 from . import transformer as transformer
+from . import trellis2 as trellis2
 from ._attention import (
     MlxSparseMultiHeadAttention,
     MlxSparseMultiHeadRMSNorm,
@@ -97,6 +98,7 @@ from ._tensors import (
     mlx_varlen_cat,
     mlx_varlen_unbind,
 )
+from ._tiling import mlx_apply_in_tiles
 
 __all__ = [
     "BackendWarning",
@@ -150,6 +152,7 @@ __all__ = [
     "MlxSparseUpsample",
     "MlxVarLenTensor",
     "__version__",
+    "mlx_apply_in_tiles",
     "mlx_backend_name",
     "mlx_conv_fans",
     "mlx_devoxelize",
