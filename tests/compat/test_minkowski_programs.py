@@ -230,6 +230,8 @@ def test_a_field_merges_onto_a_given_key(mode, expected):
     key, _ = field.coordinate_manager.insert_and_map(torch.tensor([[0, 0], [0, 2]]), 2)
     x = ME.MinkowskiLeakyReLU(1)(field).sparse(coordinate_map_key=key)
     assert x.F.tolist() == [[0], [expected]]
+    pairs = x.coordinate_manager.field_to_sparse_map(field.coordinate_key, key)
+    assert [each.tolist() for each in pairs] == [[1, 1], [0, 2]]
     with pytest.raises(ValueError, match="1 of the field's points lie in no cell"):
         x.slice(field)
 
@@ -297,12 +299,16 @@ def test_a_layers_function_takes_another_kernel_and_sets_the_key(kind):
     feats = layer.conv.apply(x.F, 2 * layer.kernel, *settings, key, x.coordinate_manager)
     torch.testing.assert_close(feats, 2 * layer(x).F)
     assert key == layer(x).coordinate_map_key
+    region, _, taps = layer.kernel_generator.get_kernel(x.tensor_stride, False)
+    assert (region, taps) == (ME.RegionType.HYPER_CUBE, 27)
 
 
 def test_listed_pairs_are_summed_averaged_and_pooled():
     rows, cols, size = torch.tensor([2, 0, 2]), torch.tensor([0, 1, 1]), (3, 2)
     feats = torch.tensor([[-1.0], [-3.0]], requires_grad=True)
-    sums = ME.MinkowskiSPMMFunction().apply(rows, cols, torch.tensor([1.0, 2, 3]), size, feats)
+    sums = ME.MinkowskiSPMMFunction().apply(
+        rows, cols, torch.tensor([[1.0], [2], [3]]), size, feats
+    )
     assert sums.tolist() == [[-6], [0], [-10]]
     assert torch.autograd.grad(sums.sum(), feats)[0].tolist() == [[1], [5]]
     assert ME.MinkowskiSPMMAverageFunction.apply(rows, cols, size, feats).T.tolist() == [
@@ -311,3 +317,11 @@ def test_listed_pairs_are_summed_averaged_and_pooled():
     assert ME.MinkowskiDirectMaxPoolingFunction.apply(cols, rows, feats, 3)[2] == -1
     with pytest.raises(ValueError, match="must lie in a matrix"):
         ME.MinkowskiSPMMAverageFunction.apply(cols, rows, size, feats)
+
+
+def test_a_tensor_rebuilt_from_its_coordinates_still_slices():
+    field = ME.TensorField(
+        torch.tensor([[1.0], [2], [4]]), torch.tensor([[0, 0.5], [0, -1], [0, 0]])
+    )
+    x = field.sparse()
+    assert ME.SparseTensor(x.F, x.C).slice(field).F.tolist() == [[2.5], [2], [2.5]]

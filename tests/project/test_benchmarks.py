@@ -25,7 +25,7 @@ EXPECTED_ROWS = {
     "dimensions": ("--frames 2", "| tiny | cpu | cross |"),
     "latency": ("", "| Of a later process |"),
     "layers": (LAYER, "| tiny | Upsample |"),
-    "adapters": (NETWORK, "| Detector | tiny | Inference |"),
+    "adapters": (NETWORK, "| MinkowskiEngine | Deep U-Net | tiny | Inference |"),
     "networks": (NETWORK, "| Training step | Sites |"),
     "training": (NETWORK, "| tiny | PyTorch |"),
 }

@@ -7,7 +7,8 @@ import torch
 
 from sparse3d_shared._core.naming import publish
 
-from .._importer import Modules, named, under, union
+from .._importer import Modules, named, unavailable, under, union
+from .._redirect.patching import Target
 from . import (
     blocks,
     collation,
@@ -33,7 +34,8 @@ from .windowed import MinkowskiModuleBase, _get_coordinate_map_key
 
 
 def is_cuda_available() -> bool:
-    return torch.cuda.is_available()
+    """True under `redirect_cuda` as well, for programs that insist on it."""
+    return Target.is_active or torch.cuda.is_available()
 
 
 def _layers(module: ModuleType, *parts: str) -> dict[str, Any]:
@@ -67,7 +69,9 @@ _FILES = {
     "MinkowskiConvolution": _layers(convolution) | _layers(functions, "Convolution"),
     "MinkowskiCoordinateManager": named(CoordinateManager, options.set_gpu_allocator)
     | {"set_memory_manager_backend": options.set_gpu_allocator},
-    "MinkowskiInterpolation": named(operations.MinkowskiInterpolation),
+    "MinkowskiInterpolation": named(
+        operations.MinkowskiInterpolation, functions.MinkowskiInterpolationFunction
+    ),
     "MinkowskiKernelGenerator": named(kernels.KernelGenerator),
     "MinkowskiNetwork": named(blocks.MinkowskiNetwork),
     "MinkowskiNonlinearity": _layers(pointwise, "Nonlinearity", "Sinusoidal")
@@ -115,6 +119,8 @@ _UTILS = {
     ),
 }
 _BLOCKS = named(blocks.BasicBlock, blocks.Bottleneck)
+# Projects import these in files that their published models never use.
+_IMPORTED_ONLY = "convert_region_type", "get_kernel_volume"
 _TOP_LEVEL = union([_COMPILED, *_FILES.values()])
 
 # Functions too: a model may keep one, and a spawned DataLoader worker is sent its `collate_fn`.
@@ -133,6 +139,7 @@ def modules() -> Modules:
     files["MinkowskiSparseTensor"] |= named(_get_coordinate_map_key)
     files["MinkowskiFunctional"] = common | pointwise.FUNCTIONAL
     top_level = _TOP_LEVEL | {"__version__": "0.5.4", "sum": operations._sum}
+    top_level |= unavailable("MinkowskiEngine", *_IMPORTED_ONLY)
     del top_level["Tensor"]  # A star import must not hide PyTorch's.
     package = files | under("utils", _UTILS | {"": union(_UTILS.values())})
     package |= {"": top_level, "modules": {}, "modules.resnet_block": _BLOCKS}

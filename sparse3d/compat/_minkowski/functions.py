@@ -13,7 +13,7 @@ from .._taps import multiply_taps
 from .kernels import KernelGenerator, tap_order, window_of
 from .keys import CoordinateMapKey
 from .manager import CoordinateManager
-from .maps import neighbours, reduce
+from .maps import interpolation_rows, neighbours, reduce, weighted_pairs
 from .site_lists import Place
 
 
@@ -46,6 +46,22 @@ class MinkowskiConvolutionFunction:
 
 class MinkowskiConvolutionTransposeFunction(MinkowskiConvolutionFunction):
     _is_transpose = True
+
+
+class MinkowskiInterpolationFunction:
+    @staticmethod
+    @untraced
+    def apply(
+        input_features: torch.Tensor,
+        tfield: torch.Tensor,
+        in_key: CoordinateMapKey,
+        manager: CoordinateManager,
+    ) -> tuple[torch.Tensor, ...]:
+        """The features at these points, then the site, point and weight of each corner read."""
+        manager._check_device(input_features)
+        sites = manager._sites[in_key]
+        rows = interpolation_rows(sites, tfield)
+        return reduce("sum", rows, input_features), *weighted_pairs(sites, rows, tfield.dtype)
 
 
 @untraced
@@ -83,7 +99,7 @@ def spmm(
     cuda_spmm_alg: int = 1,
 ) -> torch.Tensor:
     """A sparse matrix, given by its entries, times `mat`. Only `mat` gets a gradient."""
-    return _reduce_pairs("sum", rows, cols, size[0], mat, TORCH.widened(vals))
+    return _reduce_pairs("sum", rows, cols, size[0], mat, TORCH.widened(vals).reshape(-1))
 
 
 class MinkowskiSPMMFunction:

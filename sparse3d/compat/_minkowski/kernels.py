@@ -76,6 +76,12 @@ class KernelGenerator:
         self.kernel_volume = tap_count(window.size, window.is_cross)
         self.requires_strided_coordinates = max(window.stride) == 1  # Misnamed there too.
 
+    def get_kernel(
+        self, tensor_stride: Any, is_transpose: bool
+    ) -> tuple[RegionType, torch.Tensor, int]:
+        """The region, its offsets and its taps. Only a custom region would need the arguments."""
+        return self.region_type, self.region_offsets, self.kernel_volume
+
     def __repr__(self) -> str:
         return f"KernelGenerator({describe(self)}, dimension={self.dimension})"
 

@@ -15,7 +15,7 @@ from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
 from .kernels import KernelGenerator, Window, sizes_of, tap_order, window_of
 from .keys import CoordinateMapKey
-from .maps import from_cells, interpolation_rows, neighbours
+from .maps import from_cells, interpolation_rows, neighbours, row_pairs, weighted_pairs
 from .options import MinkowskiAlgorithm, RegionType
 from .shelves import Shelf
 from .site_lists import Numbering, Place, PointList, SiteList
@@ -105,7 +105,7 @@ class CoordinateManager:
     def stride_map(self, in_key: Key, stride_key: Key) -> tuple[torch.Tensor, torch.Tensor]:
         """Ascending rows of the first list, and the row of the second whose cell holds each."""
         fine = self._sites[in_key]
-        fine_rows, coarse_rows = _pairs(fine, from_cells(fine, self._sites[stride_key]))
+        fine_rows, coarse_rows = row_pairs(fine, from_cells(fine, self._sites[stride_key]))
         return fine_rows, coarse_rows
 
     def kernel_map(
@@ -126,7 +126,7 @@ class CoordinateManager:
         window = window_of(KernelGenerator(*settings, dimension=self.D))
         if is_pool and window.is_whole_cell:
             fine, coarse = (outputs, inputs) if is_transpose else (inputs, outputs)
-            by_tap = {0: _pairs(fine, from_cells(fine, coarse)).int()}
+            by_tap = {0: row_pairs(fine, from_cells(fine, coarse)).int()}
         else:
             like = torch.empty(0, device=self._device)
             table = neighbours(inputs, outputs, window, is_transpose, like).table
@@ -151,10 +151,15 @@ class CoordinateManager:
     def interpolation_map_weight(self, key: Key, samples: torch.Tensor) -> list[torch.Tensor]:
         """The site, the sample and the weight of each corner that counts."""
         sites = self._sites[key]
-        rows = interpolation_rows(sites, samples)
-        precision = "float64" if samples.dtype == torch.float64 else "float32"
-        weights = sites.place.tensor(sites.ops.astype(rows.weights, precision))
-        return [*_pairs(sites, rows).flip(0).int(), weights]
+        return weighted_pairs(sites, interpolation_rows(sites, samples), samples.dtype)
+
+    def field_to_sparse_map(
+        self, field_map_key: Key, sparse_map_key: Key
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """For the points that lie in a cell of the list: that cell's row, and the point's."""
+        sites = self._sites[sparse_map_key]
+        points, rows = row_pairs(sites, from_cells(self._fields[field_map_key], sites)).int()
+        return rows, points
 
     def _admit(self, coordinates: torch.Tensor) -> Place:
         TORCH.check_array("coordinates", coordinates)
@@ -252,8 +257,3 @@ class CoordinateManager:
 
 def _batch_indices(rows: SiteList | PointList) -> list[int]:
     return [batch for batch, length in enumerate(rows.sites.samples.lengths) if length]
-
-
-def _pairs(sites: SiteList, rows: RowMap) -> torch.Tensor:
-    """A map's targets above its sources."""
-    return torch.stack([sites.place.tensor(each).long() for each in (rows.targets(), rows.sources)])

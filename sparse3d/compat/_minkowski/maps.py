@@ -93,6 +93,17 @@ def interpolation_rows(sites: SiteList, queries: torch.Tensor) -> RowMap:
     return Corners(sites.sites.index, samples, positions, True, False).row_map()
 
 
+def row_pairs(sites: SiteList, rows: RowMap) -> torch.Tensor:
+    """A map's targets above its sources, on the device of `sites`."""
+    return torch.stack([sites.place.tensor(each).long() for each in (rows.targets(), rows.sources)])
+
+
+def weighted_pairs(sites: SiteList, rows: RowMap, dtype: torch.dtype) -> list[torch.Tensor]:
+    """A map's sources, targets and weights."""
+    weights = sites.ops.astype(rows.weights, "float64" if dtype == torch.float64 else "float32")
+    return [*row_pairs(sites, rows).flip(0).int(), sites.place.tensor(sites.ops.copy(weights))]
+
+
 def reduce(op: str, rows: RowMap, feats: torch.Tensor) -> torch.Tensor:
     """The "sum", "avg" or "max" over a map. A target with no sources gets 0."""
     check_rows(feats, rows.source_count)

@@ -64,7 +64,8 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
 class MinkowskiInstanceNorm(MinkowskiModuleBase):
     """Standardises each channel within each sample. `weight` and `bias` are (1, C)."""
 
-    def __init__(self, num_features: int) -> None:
+    def __init__(self, num_features: int, *, dimension: int | None = None) -> None:
+        """`dimension` is not needed, but models from before version 0.5 pass it."""
         super().__init__()
         self.num_features = num_features
         self.weight = nn.Parameter(torch.ones(1, num_features))

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..._arrays.framework import TORCH
 from ..._compile.tracing import untraced
+from .functions import MinkowskiInterpolationFunction
 from .rows import Tensor, checked
 from .tensors import SparseTensor, TensorField, attached, united
 from .windowed import MinkowskiModuleBase
@@ -114,10 +115,12 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
         self.return_kernel_map, self.return_weights = return_kernel_map, return_weights
 
     def forward(self, input: SparseTensor, tfield: torch.Tensor) -> Any:
-        feats = checked(input, SparseTensor).features_at_coordinates(tfield)
+        x = checked(input, SparseTensor)
         if not (self.return_kernel_map or self.return_weights):
-            return feats
-        *pairs, weights = input._manager.interpolation_map_weight(input.coordinate_map_key, tfield)
+            return x.features_at_coordinates(tfield)
+        feats, *pairs, weights = MinkowskiInterpolationFunction.apply(
+            x._F, tfield, x.coordinate_map_key, x._manager
+        )
         extras = (tuple(pairs), self.return_kernel_map), (weights, self.return_weights)
         return feats, *(extra for extra, is_wanted in extras if is_wanted)
 

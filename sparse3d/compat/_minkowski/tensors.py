@@ -119,10 +119,8 @@ class SparseTensor(Tensor):
     def slice(self, X: Tensor) -> "TensorField":
         """A field with, for each point of `X`, the row of the cell that holds it."""
         if isinstance(X, TensorField):
-            self._checked_list()
-            if X._manager is not self._manager:
-                raise ValueError("slice needs a field with this tensor's coordinate manager.")
-            return X._with(reduce("sum", X._from_cells(self.coordinate_map_key), self._F))
+            X._manager._check_device(self._F)
+            return X._with(reduce("sum", X._from_cells(self._checked_list()), self._F))
         self._is_same_key(X)
         rows = checked(X, SparseTensor).inverse_mapping
         return TensorField(
@@ -252,11 +250,11 @@ class TensorField(Tensor):
     @untraced
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> torch.Tensor:
         """For each point, the row of that key whose cell holds it."""
-        rows = self._from_cells(sparse_tensor_map_key)
+        rows = self._from_cells(self._manager._sites[sparse_tensor_map_key])
         return self._listed().place.tensor(rows.sources).long()
 
-    def _from_cells(self, key: CoordinateMapKey) -> RowMap:
-        rows = from_cells(self._listed(), self._manager._sites[key])
+    def _from_cells(self, sites: SiteList) -> RowMap:
+        rows = from_cells(self._listed(), sites)
         if not rows.is_picking:
             raise ValueError(
                 f"{rows.target_count - len(rows.sources)} of the field's points lie in no cell of "
