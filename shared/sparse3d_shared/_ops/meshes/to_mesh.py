@@ -64,12 +64,15 @@ def voxels_to_mesh(
     weights = None if split_weight is None else as_floats(framework, split_weight, like).reshape(-1)
     if weights is not None and train:
         return _fanned(framework, reduce_rows, ops, vertices, weights, quads)
-    rows, faces = framework.from_plan(quads, like), []
+    rows = framework.from_plan(quads, like)
+    faces = framework.from_plan(ops.full((len(quads), 6), 0, "int32"), like)
     for start in range(0, len(quads), ops.chunk_rows):
         some = rows[start : start + ops.chunk_rows]
         is_along_02 = _splits_along_02(framework, vertices, weights, some)[:, None]
-        faces.append(xp.where(is_along_02, some[:, _ALONG_02], some[:, _ALONG_13]))
-    return vertices, xp.concatenate(faces).reshape(-1, 3)
+        faces[start : start + len(some)] = xp.where(
+            is_along_02, some[:, _ALONG_02], some[:, _ALONG_13]
+        )
+    return vertices, faces.reshape(-1, 3)
 
 
 def _check_operands(
