@@ -32,6 +32,7 @@ nav:
   - Manual:
       - tensors.md
       - points.md
+      - meshes.md
       - convolution.md
       - dimensions.md
       - layers.md
@@ -40,6 +41,7 @@ nav:
       - inference.md
       - checkpoints.md
       - tooling.md
+      - deployment.md
       - limits.md
       - troubleshooting.md
       - compatibility.md
@@ -55,6 +57,7 @@ nav:
       - apple.md
       - performance.md
   - Migrating:
+      - migrating/run.md
       - migrating/spconv.md
       - migrating/trellis2.md
       - migrating/trellis.md

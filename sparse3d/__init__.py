@@ -54,6 +54,7 @@ from ._norms import (
     SparseLayerNorm,
     SparseLayerNorm32,
 )
+from ._onnx.export import export_onnx
 from ._points import devoxelize, grid_sample_3d, merge_duplicates, voxelize
 from ._pointwise import (
     SparseActivation,
@@ -151,6 +152,7 @@ __all__ = [
     "conv_fans",
     "devoxelize",
     "draw_voxels",
+    "export_onnx",
     "fill_holes",
     "fuse",
     "grid_sample_3d",

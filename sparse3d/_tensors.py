@@ -5,12 +5,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from sparse3d_shared._core.checks import Size, checked_sizes
 from sparse3d_shared._core.tracing import untraced
 from sparse3d_shared._tensors.sparse import SparseBase
 from sparse3d_shared._tensors.varlen import VarLenBase
 
 from ._arrays.framework import TORCH
+from ._compile import layers as in_graph
 from ._compile.attributes import make_traceable
+from ._compile.tracing import traces_sites
 from ._interop.coo import from_coo, to_coo
 from ._interop.functions import call_function
 from ._interop.pytree import Structure, register_pytree
@@ -126,10 +129,29 @@ class SparseTensor(SparseBase[torch.Tensor], VarLenTensor):
     def _structure(self) -> Structure:
         return Structure(self)
 
+    def _merged_with(self: Sparse, other: SparseBase) -> Sparse:
+        is_derived = self._coordinates.origin is not None or other._coordinates.origin is not None
+        merged = in_graph.merged(self, other) if is_derived and traces_sites() else None
+        return super()._merged_with(other) if merged is None else merged
+
     @property
     def spatial_shape(self) -> torch.Size:
         """The declared extent, else the largest coordinate + 1."""
         return torch.Size(super().spatial_shape)
+
+    def to_dense(self, shape: Size | None = None) -> torch.Tensor:
+        coordinates = self._coordinates
+        extent = coordinates.extent if shape is None else shape
+        is_grid = isinstance(extent, (tuple, list)) and len(extent) == coordinates.axes
+        if not (traces_sites() and (is_grid or isinstance(extent, int))):
+            return super().to_dense(shape)
+        extent = checked_sizes("shape", extent, coordinates.axes, 0, 2**31)
+        count = in_graph.batch_size(coordinates)
+        grid = in_graph.dense(self._feats, coordinates.traced_coords, count, extent)
+        axes = list(range(1, 1 + coordinates.axes))
+        return grid.permute(0, *range(1 + len(axes), grid.ndim), *axes)
+
+    to_dense.__doc__ = SparseBase.to_dense.__doc__
 
     @untraced
     def to_sparse_coo(self) -> torch.Tensor:

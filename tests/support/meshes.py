@@ -10,6 +10,8 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
+from sparse3d_shared import use_backend
+
 _GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = json.loads((_GOLDEN / "o_voxel.json").read_text(encoding="utf-8"))
 RECORDED = load_file(_GOLDEN / "o_voxel.safetensors")
@@ -104,3 +106,23 @@ def dual_grid_terms(points, faces, sizes, lengths, boundary_weight, regularizati
         pull = np.diag(lengths) * (regularization_weight * len(seen[voxel])) ** 0.5
         own.append((pull, np.mean(seen[voxel], 0)))
     return {voxel: (flags[voxel], terms[voxel]) for voxel in sorted(terms)}
+
+
+def there_and_back(fe):
+    """Through every path, on a grid that cuts the mesh."""
+    with use_backend("portable"):
+        *voxels, _, _ = fe.mesh_to_voxels(*map(fe.array, recorded_mesh("sphere")), 9, UNIT_BOX)
+        weight = fe.array(np.random.default_rng(0).random(len(voxels[0])), "float32")
+        results = []
+        for options in ({}, {"split_weight": weight}, {"split_weight": weight, "train": True}):
+            mesh = fe.voxels_to_mesh(*voxels, (9, 9, 6), UNIT_BOX, **options)
+            results += fe.fill_holes(*mesh, 10)
+            assert len(results[-1]) > len(mesh[1])
+    return list(map(fe.numpy, results))
+
+
+def assert_same_meshes(results, expected):
+    for found, wanted in zip(results[::2], expected[::2], strict=True):
+        assert_allclose(found, wanted, atol=1e-6)
+    for found, wanted in zip(results[1::2], expected[1::2], strict=True):
+        assert_array_equal(found, wanted, strict=True)
