@@ -55,20 +55,24 @@ def voxels_to_mesh(
 
     lengths = np.array([grid.voxel_size, grid.origin], f"float{8 * offsets.itemsize}")
     voxel_size, origin = framework.from_plan(lengths, like)
-    corners = framework.astype(framework.from_plan(cells, like), offsets.dtype)
-    vertices = (corners + offsets) * voxel_size + origin
+    vertices = framework.astype(framework.from_plan(cells, like), offsets.dtype) + offsets
+    vertices *= voxel_size
+    vertices += origin
     if len(quads) == 0:
         return vertices, framework.from_plan(ops.full((0, 3), 0, "int32"), like)
 
     weights = None if split_weight is None else as_floats(framework, split_weight, like).reshape(-1)
     if weights is not None and train:
         return _fanned(framework, reduce_rows, ops, vertices, weights, quads)
-    rows, faces = framework.from_plan(quads, like), []
+    rows = framework.from_plan(quads, like)
+    faces = framework.from_plan(ops.full((len(quads), 6), 0, "int32"), like)
     for start in range(0, len(quads), ops.chunk_rows):
         some = rows[start : start + ops.chunk_rows]
         is_along_02 = _splits_along_02(framework, vertices, weights, some)[:, None]
-        faces.append(xp.where(is_along_02, some[:, _ALONG_02], some[:, _ALONG_13]))
-    return vertices, xp.concatenate(faces).reshape(-1, 3)
+        faces[start : start + len(some)] = xp.where(
+            is_along_02, some[:, _ALONG_02], some[:, _ALONG_13]
+        )
+    return vertices, faces.reshape(-1, 3)
 
 
 def _check_operands(
