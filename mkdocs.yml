@@ -63,6 +63,7 @@ nav:
       - migrating/trellis.md
       - migrating/minkowski.md
       - migrating/torchsparse.md
+      - migrating/packages.md
       - migrating/weights.md
   - Contributing:
       - architecture.md
