@@ -56,8 +56,7 @@ class RowMixing(TorchFunctionMode):
 
 def _indexed_along_rows(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The array and what is written to it, if integers choose along its first axis."""
-    array, selector = (*args, None, None)[:2]
-    array = kwargs.get("input", array)
+    array, selector = args[0] if args else kwargs["input"], args[1] if len(args) > 1 else None
     if name in _ALONG_A_DIM:
         dim = kwargs.get("dim", selector)
         is_along_rows = dim in (0, -array.ndim)

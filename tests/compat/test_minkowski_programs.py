@@ -230,6 +230,8 @@ def test_a_field_merges_onto_a_given_key(mode, expected):
     key, _ = field.coordinate_manager.insert_and_map(torch.tensor([[0, 0], [0, 2]]), 2)
     x = ME.MinkowskiLeakyReLU(1)(field).sparse(coordinate_map_key=key)
     assert x.F.tolist() == [[0], [expected]]
+    pairs = x.coordinate_manager.field_to_sparse_map(field.coordinate_key, key)
+    assert [each.tolist() for each in pairs] == [[1, 1], [0, 2]]
     with pytest.raises(ValueError, match="1 of the field's points lie in no cell"):
         x.slice(field)
 
@@ -288,3 +290,38 @@ BAD = {
 def test_bad_input_gets_an_error_that_explains_it(message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         BAD[message](scene())
+
+
+@pytest.mark.parametrize("kind", [ME.MinkowskiConvolution, ME.MinkowskiConvolutionTranspose])
+def test_a_layers_function_takes_another_kernel_and_sets_the_key(kind):
+    x, layer, key = scene(tensor_stride=2), kind(2, 3, 3, 2, dimension=3), ME.CoordinateMapKey(4)
+    settings = layer.kernel_generator, layer.convolution_mode, x.coordinate_map_key
+    feats = layer.conv.apply(x.F, 2 * layer.kernel, *settings, key, x.coordinate_manager)
+    torch.testing.assert_close(feats, 2 * layer(x).F)
+    assert key == layer(x).coordinate_map_key
+    region, _, taps = layer.kernel_generator.get_kernel(x.tensor_stride, False)
+    assert (region, taps) == (ME.RegionType.HYPER_CUBE, 27)
+
+
+def test_listed_pairs_are_summed_averaged_and_pooled():
+    rows, cols, size = torch.tensor([2, 0, 2]), torch.tensor([0, 1, 1]), (3, 2)
+    feats = torch.tensor([[-1.0], [-3.0]], requires_grad=True)
+    sums = ME.MinkowskiSPMMFunction().apply(
+        rows, cols, torch.tensor([[1.0], [2], [3]]), size, feats
+    )
+    assert sums.tolist() == [[-6], [0], [-10]]
+    assert torch.autograd.grad(sums.sum(), feats)[0].tolist() == [[1], [5]]
+    assert ME.MinkowskiSPMMAverageFunction.apply(rows, cols, size, feats).T.tolist() == [
+        [-3, 0, -2]
+    ]
+    assert ME.MinkowskiDirectMaxPoolingFunction.apply(cols, rows, feats, 3)[2] == -1
+    with pytest.raises(ValueError, match="must lie in a matrix"):
+        ME.MinkowskiSPMMAverageFunction.apply(cols, rows, size, feats)
+
+
+def test_a_tensor_rebuilt_from_its_coordinates_still_slices():
+    field = ME.TensorField(
+        torch.tensor([[1.0], [2], [4]]), torch.tensor([[0, 0.5], [0, -1], [0, 0]])
+    )
+    x = field.sparse()
+    assert ME.SparseTensor(x.F, x.C).slice(field).F.tolist() == [[2.5], [2], [2.5]]

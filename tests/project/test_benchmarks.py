@@ -26,7 +26,7 @@ EXPECTED_ROWS = {
     "dimensions": ("--frames 2", "| tiny | cpu | cross |"),
     "latency": ("", "| Of a later process |"),
     "layers": (LAYER, "| tiny | Upsample |"),
-    "adapters": (NETWORK, "| Detector | tiny | Inference |"),
+    "adapters": (NETWORK, "| MinkowskiEngine | Deep U-Net | tiny | Inference |"),
     "redirect": (NETWORK, "| Detector | tiny | Inference |"),
     "networks": (NETWORK, "| Training step | Sites |"),
     "tiles": ("--widths 4 --voxels 2000 --max-voxels 1200", "| tiny |"),

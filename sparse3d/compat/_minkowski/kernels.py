@@ -16,7 +16,7 @@ def convert_to_int_list(arg: Any, dimension: int) -> list[int]:
     arg = arg.tolist() if hasattr(arg, "tolist") else arg
     values = list(arg) if hasattr(arg, "__len__") else [arg] * dimension
     values = [each.item() if hasattr(each, "item") else each for each in values]
-    values = [int(each) if isinstance(each, float) and each % 1 == 0 else each for each in values]
+    values = [int(n) if isinstance(n, (float, bool)) and n % 1 == 0 else n for n in values]
     return list(checked_sizes("A size or stride", values, dimension, INT32_MIN))
 
 
@@ -75,6 +75,12 @@ class KernelGenerator:
         window = window_of(self)
         self.kernel_volume = tap_count(window.size, window.is_cross)
         self.requires_strided_coordinates = max(window.stride) == 1  # Misnamed there too.
+
+    def get_kernel(
+        self, tensor_stride: Any, is_transpose: bool
+    ) -> tuple[RegionType, torch.Tensor, int]:
+        """The region, its offsets and its taps. Only a custom region would need the arguments."""
+        return self.region_type, self.region_offsets, self.kernel_volume
 
     def __repr__(self) -> str:
         return f"KernelGenerator({describe(self)}, dimension={self.dimension})"
