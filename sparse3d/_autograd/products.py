@@ -1,6 +1,7 @@
 """A backend's two products as functions that are differentiable to any order."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from sparse3d_shared._backends.choice import Backend
 from sparse3d_shared._backends.derivatives import pull_back_product, pull_back_weight_gradient
 from sparse3d_shared._backends.map_product import multiply_over, prepare, weight_gradient_over
-from sparse3d_shared._geometry.neighbours import NeighbourMap, NeighbourTable
+from sparse3d_shared._geometry.neighbours import NeighbourMap
 
 from .._arrays.bridge import stored
 from .._arrays.framework import TORCH
@@ -84,11 +85,21 @@ def own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any
     return contextlib.nullcontext()
 
 
+@functools.lru_cache(1024)
+def _gradient_order(strides: tuple[int, ...], backwards: bool) -> tuple[int, ...] | None:
+    """The axes of a backend's weight gradient by the weight's strides, unless that is as usual."""
+    steps = (strides[0], *strides[:0:-1]) if backwards else strides  # Those swap both channels.
+    order = 0, *sorted((1, 2, 3), key=lambda axis: -steps[axis])
+    return None if order == (0, 1, 2, 3) else order
+
+
 class _Products:
     """Both products over one table, for the derivative rules."""
 
-    def __init__(self, table: NeighbourTable, backend: Backend, groups: int) -> None:
-        self.table, self.backend, self.groups = table, backend, groups
+    def __init__(self, neighbours: NeighbourMap, backend: Backend, weight: torch.Tensor) -> None:
+        self.table, self.backend, self.groups = neighbours.table, backend, weight.shape[0]
+        # Autograd would copy a gradient that is not laid out as its parameter is.
+        self.order = _gradient_order(weight.stride(), neighbours.backwards)
 
     def multiply(self, feats: torch.Tensor, weight: torch.Tensor, backwards: bool) -> torch.Tensor:
         neighbours = NeighbourMap(self.table, backwards)
@@ -97,14 +108,14 @@ class _Products:
     def weight_gradient(self, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
         if needs_autograd(targets, sources):
             return _WeightGradient.apply(targets, sources, self)
-        return self.weight_gradient_untracked(targets, sources)
+        return self.weight_gradient_untracked(targets, sources, self.order)
 
     def weight_gradient_untracked(
-        self, targets: torch.Tensor, sources: torch.Tensor
+        self, targets: torch.Tensor, sources: torch.Tensor, order: tuple[int, ...] | None = None
     ) -> torch.Tensor:
         if is_zero_tensor(targets) or is_zero_tensor(sources):
             targets, sources = stored(targets), stored(sources)
-        operands = TORCH, self.backend, targets, sources, self.table, self.groups
+        operands = TORCH, self.backend, targets, sources, self.table, self.groups, order
         with own_precision(sources.device):
             if not count_dispatch_modes():
                 return weight_gradient_over(*operands)
@@ -125,7 +136,7 @@ class _GatherMultiply(torch.autograd.Function):
     ) -> torch.Tensor:
         needs_feats, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(feats if needs_weight else None, weight if needs_feats else None)
-        ctx.products = _Products(neighbours.table, backend, weight.shape[0])
+        ctx.products = _Products(neighbours, backend, weight)
         ctx.backwards = neighbours.backwards
         return multiply_untracked(feats, weight, bias, neighbours, backend)
 

@@ -32,7 +32,12 @@ class _Cpu(CpuBackend):
         return super().gather_multiply(feats, weight, bias, table, mirrored)
 
     def weight_gradient(
-        self, target_feats: mx.array, source_feats: mx.array, table: NeighbourTable, groups: int
+        self,
+        target_feats: mx.array,
+        source_feats: mx.array,
+        table: NeighbourTable,
+        groups: int,
+        order: tuple[int, ...] | None = None,  # Of no use here: MLX lays arrays out itself.
     ) -> mx.array:
         if is_traced(target_feats, source_feats):
             return PORTABLE.weight_gradient(target_feats, source_feats, table, groups)

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 import sparse3d
 from sparse3d._arrays.framework import TORCH
+from sparse3d._autograd.products import gather_multiply
 from sparse3d._backends import cpu
+from sparse3d._backends.portable import PORTABLE
 from sparse3d_shared._backends.cpu import backend as cpu_backend
 from sparse3d_shared._backends.cpu import load_kernels, matmul_route
 from sparse3d_shared._backends.cpu.panels import panel_edges
@@ -81,6 +83,23 @@ def test_all_three_products_at_any_width(group_in, group_out, groups, rows, taps
     assert torch.equal(out, expected.flatten(1) + bias)
     expected = torch.einsum("tkgi,tgo->goki", read, grad.unflatten(1, (groups, -1)))
     assert torch.equal(CPU.weight_gradient(grad, feats, table, groups), expected)
+    order = tuple(data.draw(st.permutations(range(4))))
+    assert torch.equal(CPU.weight_gradient(grad, feats, table, groups, order), expected)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 2, 1)])
+def test_a_gradient_is_laid_out_as_its_weight_so_autograd_copies_nothing(order, backwards):
+    rng, shape = np.random.default_rng(0), (1, 20, 8, 17)
+    neighbours = NeighbourMap(NeighbourTable(HOST, np.arange(16, dtype="i4").reshape(2, 8), 16))
+    neighbours = neighbours.reversed() if backwards else neighbours
+    feats = small_integers(rng, neighbours.reversed().result_count, 17)
+    weight = torch.empty_permuted(shape, order).fill_(1).requires_grad_()
+    grads = []
+    for backend in (CPU, PORTABLE):
+        out = gather_multiply(feats, weight, None, neighbours, backend)
+        grads += torch.autograd.grad(out.square().sum(), weight)
+    assert torch.equal(*grads) and grads[0].stride()[1:] == weight.stride()[1:]
 
 
 @given(

@@ -4,7 +4,7 @@ Under a large kernel and stride, a table of rows by taps may be nearly empty. Th
 as bundles of taps, each with a row for every pair that exists.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.framework import Array, Framework, cached_array
 from .._core.plan_ops import PlanArray
@@ -57,8 +57,13 @@ def weight_gradient_over(
     source_feats: Array,
     table: NeighbourTable,
     groups: int,
+    order: tuple[int, ...] | None = None,
 ) -> Array:
+    """`order` lists the result's axes as they had best lie in memory, from the slowest."""
     if not isinstance(table, ListedTable):
+        if order and backend.name == "cpu":  # On a GPU, copying into that order costs little.
+            cpu: Any = backend
+            return cpu.weight_gradient(target_feats, source_feats, table, groups, order)
         return backend.weight_gradient(target_feats, source_feats, table, groups)
     widths = target_feats.shape[1] // groups, source_feats.shape[1] // groups
     parts, done = [], 0

@@ -111,14 +111,26 @@ class CpuBackend:
         return out
 
     def weight_gradient(
-        self, target_feats: Array, source_feats: Array, table: NeighbourTable, groups: int
+        self,
+        target_feats: Array,
+        source_feats: Array,
+        table: NeighbourTable,
+        groups: int,
+        order: tuple[int, ...] | None = None,
     ) -> Array:
+        """`order` suggests how the result's axes lie in memory, from the slowest."""
         xp, dtype = self._framework.xp, source_feats.dtype
         shape = groups, target_feats.shape[1] // groups, table.taps, source_feats.shape[1] // groups
         precision = precision_of(dtype)
         if self._suits_matmul(precision, shape, table):
             return self._matmul.weight_gradient(target_feats, source_feats, table)
-        out, view = self._new_output(shape, xp.float64 if dtype == xp.float64 else xp.float32)
+        wide = xp.float64 if dtype == xp.float64 else xp.float32
+        if order is None or not self._kernels.has_tiles(precision, shape):
+            out, view = self._new_output(shape, wide)
+        else:
+            out, _ = self._new_output(tuple(shape[axis] for axis in order), wide)
+            out = xp.moveaxis(out, (0, 1, 2, 3), order)
+            view = self._view(out)
         operands = self._view(target_feats), self._view(source_feats)
         self._kernels.checked_weight_gradient(self._threads, precision, *operands, table, view)
         return self._framework.astype(out, dtype)

@@ -1,7 +1,8 @@
 """The kernels' entry points, which check shapes and see to empty, strided and oddly typed operands.
 
 `precision` names the dtype of the features; bfloat16 ones come as uint16. Weights, biases and
-weight gradients are float32, or float64 beside float64 features. `out` is contiguous.
+weight gradients are float32, or float64 beside float64 features. `out` is contiguous, but
+that of a weight gradient may have its axes in any order.
 """
 
 from collections.abc import Iterable, Sequence

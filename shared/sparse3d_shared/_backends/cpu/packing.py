@@ -44,6 +44,10 @@ class _SumArguments(NamedTuple):
     group_out: int
     taps: int
     group_in: int
+    group_step: int
+    out_step: int
+    tap_step: int
+    in_step: int
 
 
 def pack_weight(
@@ -88,8 +92,9 @@ def _layout(
 
 
 def sum_packed(threads: Threads, copies: np.ndarray, out: np.ndarray) -> None:
-    """Add packed gradients up, in order, into a contiguous weight. Overwrites the first copy."""
+    """Add packed gradients up, in order, into a weight with no gaps. Overwrites the first copy."""
     groups, group_out, taps, group_in = out.shape
+    group_step, out_step, tap_step, in_step = (each // out.itemsize for each in out.strides)
     arguments = _SumArguments(
         out=out,
         copies=copies,
@@ -98,6 +103,10 @@ def sum_packed(threads: Threads, copies: np.ndarray, out: np.ndarray) -> None:
         group_out=group_out,
         taps=taps,
         group_in=group_in,
+        group_step=group_step,
+        out_step=out_step,
+        tap_step=tap_step,
+        in_step=in_step,
     )
     kernel = compiled(_sum_kernel, _PRECISIONS[out.itemsize])
     Job(kernel, groups * taps, 1 + copies.size // _ELEMENTS_PER_THREAD, arguments).run(threads)
@@ -153,11 +162,11 @@ def _sum_kernel(precision: str) -> Any:
         args = unpack(job, _SumArguments, (stored, compute), 0)
         out, copies, edges, at = args.out, args.copies, args.edges, np.uint64
         groups, group_out, taps, group_in = args.groups, args.group_out, args.taps, args.group_in
-        padded_out, out_step = edges[len(edges) - 1], taps * group_in
+        padded_out, out_step, in_step = edges[len(edges) - 1], args.out_step, args.in_step
         copy_size = taps * groups * padded_out * group_in
         task = claim_task(job)
         while task >= 0:
-            tap, group = task // groups, task % groups
+            matrix = task // groups * args.tap_step + task % groups * args.group_step
             for panel in range(len(edges) - 1):
                 width = edges[panel + 1] - edges[panel]
                 start = (task * padded_out + edges[panel]) * group_in
@@ -165,11 +174,17 @@ def _sum_kernel(precision: str) -> Any:
                 for copy in range(start + copy_size, len(copies), copy_size):
                     for element in range(len(total)):
                         total[at(element)] += copies[at(copy + element)]
+                if out_step == 1:  # The panel's own order.
+                    columns = min(width, group_out - edges[panel])
+                    for level in range(group_in):
+                        target = matrix + edges[panel] + level * in_step
+                        copy_row(columns, total, level * width, out, target)
+                    continue
                 for column in range(0, width, lanes):
                     first = edges[panel] + column
-                    target = (group * group_out + first) * out_step + tap * group_in
+                    target = matrix + first * out_step
                     columns, level = min(lanes, group_out - first), 0
-                    while columns == lanes and level + lanes <= group_in:
+                    while columns == lanes and in_step == 1 and level + lanes <= group_in:
                         transpose_square(
                             total, level * width + column, width, out, target + level, out_step
                         )
@@ -177,7 +192,7 @@ def _sum_kernel(precision: str) -> Any:
                     for rest in range(level, group_in):
                         for lane in range(columns):
                             value = total[at(rest * width + column + lane)]
-                            out[at(target + lane * out_step + rest)] = value
+                            out[at(target + lane * out_step + rest * in_step)] = value
             task = finish_task(job)
 
     return kernel
