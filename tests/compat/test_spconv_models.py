@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import pickle
 
 import pytest
@@ -29,6 +30,28 @@ def spconv(fresh_imports):
 @pytest.mark.slow
 def test_functions_and_records_match_real_spconv():
     assert_close(spconv_models.results(), real()["results"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:indices has duplicate")
+def test_pairs_match_real_spconv():
+    for ours, theirs in zip(spconv_models.pairs_of_every_kind(), real()["pairs"], strict=True):
+        assert ours[0] == theirs[0]
+        assert_close(ours[1:], theirs[1:])
+
+
+@pytest.mark.parametrize("kind", ["SubMConv3d", "SparseConv3d", "SparseConvTranspose3d"])
+@pytest.mark.parametrize("count", [0, 40])
+def test_gathering_by_the_pairs_gives_the_layer(spconv, kind, count):
+    x = tensor(count=count)
+    layer = getattr(spconv, kind)(3, 2, (3, 1, 3), 2, 1, bias=False, indice_key="a")
+    out, weight = layer(x), layer.weight.flatten(1, 3)
+    record, padded = out.indice_dict["a"], nn.functional.pad(x.features, (0, 0, 0, 1))
+    assert_close(torch.einsum("kni,oki->no", padded[record.pair_fwd], weight), out.features)
+    assert torch.equal(pickle.loads(pickle.dumps(record)).indice_pairs, record.indice_pairs)
+    taps, rows = (record.pair_bwd >= 0).nonzero().T
+    assert len(rows) == (record.pair_fwd >= 0).sum()
+    assert record.pair_fwd[taps, record.pair_bwd[taps, rows]].tolist() == rows.tolist()
 
 
 @pytest.mark.slow
@@ -124,6 +147,16 @@ def test_a_framework_may_replace_how_every_sparse_module_loads(spconv, monkeypat
     assert seen == [("", 2), ("0.", 2)]
 
 
+def test_missing_names_explain_themselves():
+    package = importlib.import_module("spconv")
+    with pytest.raises(AttributeError, match=r"spconv 1\.x"):
+        package.SubMConv3d  # noqa: B018
+    with pytest.raises(AttributeError, match=r"provide spconv\.other\.$"):
+        package.other  # noqa: B018
+    with pytest.raises(NotImplementedError, match="rbbox_iou"):
+        package.utils.rbbox_iou()
+
+
 def test_what_models_copy_between_tensors_is_carried(spconv):
     x, layer = line([0], [1]), spconv.SparseSequential(a=ones("SparseConv3d", 2, 2, indice_key=0))
     assert (x.thrust_allocator, x.int8_scale, x.is_quantized) == (None, None, False)
@@ -132,5 +165,5 @@ def test_what_models_copy_between_tensors_is_carried(spconv):
     assert out.int8_scale == 0.5 and out._timer.get_all_pair_time() == {}
     spconv.assign_name_for_sparse_modules(layer)
     assert layer.a._sparse_unique_name == "a"
-    with pytest.raises(AttributeError, match="no indice_pairs"):
-        out.indice_dict[0].indice_pairs  # noqa: B018
+    with pytest.raises(AttributeError, match="no masks"):
+        out.indice_dict[0].masks  # noqa: B018

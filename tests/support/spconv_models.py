@@ -74,6 +74,34 @@ def unpickled(data):
     return torch.load(io.BytesIO(data.numpy().tobytes()), weights_only=False)
 
 
+def listed_pairs(record):
+    """Each (tap, input row, output site) of `indice_pairs`, and `indice_pair_num`."""
+    inputs, outputs = record.indice_pairs
+    taps, places = (inputs >= 0).nonzero().T
+    sites = record.out_indices[outputs[taps, places]].tolist()
+    pairs = sorted(zip(taps.tolist(), inputs[taps, places].tolist(), sites, strict=True))
+    return pairs, inputs >= 0, record.indice_pair_num
+
+
+def pairs_of_every_kind():
+    s, found = library(), []
+    for shape in ([20], [7, 6], SHAPE, [4, 3, 4, 3]):
+        features, indices = inputs(0, 30, shape)
+        indices[-5:] = indices[:5]
+        x, ndim = s.SparseConvTensor(features, indices, shape, 2), len(shape)
+        kernel = [3, 1, 3, 3][:ndim]
+        for kind, sizes in (
+            ("SubMConv", (3, 1, kernel, 1, 0, 2)),
+            ("SparseConv", (3, 1, 2, 2)),
+            ("SparseConv", (3, 1, kernel, 2, 1)),
+            ("SparseConvTranspose", (3, 1, kernel, 2, 1)),
+            ("SparseMaxPool", (2,)),
+        ):
+            layer = getattr(s, f"{kind}{ndim}d")(*sizes, indice_key="a")
+            found.append(listed_pairs(layer(x).indice_dict["a"]))
+    return found
+
+
 @torch.no_grad()
 def results():
     """What both must agree on."""
@@ -116,5 +144,6 @@ def record(path):
         "graphs": [graph_of(Network(norm)) for norm in (None, nn.BatchNorm1d)],
         "names": [name for name in vars(library()) if name[0] != "_"],
         "results": results(),
+        "pairs": pairs_of_every_kind(),
     }
     torch.save(stored, path)

@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
+from typing import NoReturn
 
 from sparse3d_shared._core.naming import publish
 
-from .._importer import Modules, named, under, union
+from .._importer import Modules, named, unavailable, under, union
 from . import containers, convolution, functional, pooling, tensor, voxels
 from .activation import Activation, StoredActivation
 from .sites import restore_sites
@@ -55,6 +56,13 @@ _SWITCHES = {
     "SPCONV_DEBUG_WEIGHT": False,
     "SPCONV_DEBUG_SAVE_PATH": "",
 }
+_BOX_OPERATIONS = (
+    "rbbox_iou",
+    "rbbox_intersection",
+    "rbbox_iou_loss",
+    "non_max_suppression_cpu",
+    "rotate_non_max_suppression_cpu",
+)
 
 PICKLED = (
     {name: value for name, value in _TOP_LEVEL.items() if isinstance(value, type)}
@@ -66,6 +74,11 @@ PICKLED = (
     | _SUMS
 )
 publish("sparse3d.compat.spconv", PICKLED)
+
+
+def _missing_from_package(name: str) -> NoReturn:
+    hint = " That is its place in spconv 1.x; 2.x has it in spconv.pytorch." * (name in _TOP_LEVEL)
+    raise AttributeError(f"sparse3d does not provide spconv.{name}.{hint}")
 
 
 def modules() -> Modules:
@@ -94,6 +107,8 @@ def modules() -> Modules:
         "spconv.tools": named(CUDAKernelTimer),
         "spconv.utils": voxels.GENERATORS | named(contextlib.nullcontext),
     }
+    provided["spconv"]["__getattr__"] = _missing_from_package
+    provided["spconv.utils"] |= unavailable("spconv.utils", *_BOX_OPERATIONS)
     if sys.modules.get("cumm") is not None:  # The generator takes the real one's tensors too.
         return provided
     cumm: Modules = {

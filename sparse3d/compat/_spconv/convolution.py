@@ -177,7 +177,7 @@ class SparseConvolution(Windowed, Fusable):
         weight = self.weight.reshape(self.out_channels, *geometry.kernel, self.in_channels)
         if self.subm:
             out = input.replace_feature(self._on_same_sites(x, weight))
-            return self._recorded(out, IndiceData("submanifold", geometry, sites, sites))
+            return self._recorded(out, IndiceData("submanifold", geometry, sites, sites, x.device))
         x = summed(x)
         if self.inverse:
             return self._undo(input, sites, x, weight)

@@ -15,6 +15,7 @@ from ..._compile.tracing import untraced
 from ..._tensors import SparseTensor
 from .duplicates import to_dense
 from .leniency import warn_of_refusal
+from .pairs import Pairs
 from .sites import Sites, find, in_use
 from .symbolic import recorded_call
 from .timer import CUDAKernelTimer
@@ -28,17 +29,19 @@ class IndiceData:
     window: KernelGeometry  # Released pickles hold this name.
     inputs: Sites
     outputs: Sites
+    device: torch.device | None = None  # The layer's. A pickle leaves it to the sites.
 
     def __getattr__(self, name: str) -> Any:
-        """spconv's own fields, apart from its pairs."""
+        """spconv's own fields, made on each call."""
         if name not in _FIELDS:
             raise AttributeError(
                 f"sparse3d's indice_dict entries provide {', '.join(_FIELDS)}, but no {name}."
             )
-        return _FIELDS[name](self)
+        field = _FIELDS[name](self)
+        return field.to(self.device) if isinstance(field, torch.Tensor) else field
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"window": _sizes(self.window)}
+        return vars(self) | {"window": _sizes(self.window), "device": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "window" in state:  # The tensor drops one that spconv pickled.
@@ -49,6 +52,12 @@ def _size_field(name: str) -> Callable[[IndiceData], list[int]]:
     return lambda record: list(getattr(record.window, name)[-len(record.inputs.shape) :])
 
 
+def _pairs_field(make: Callable[[Pairs], torch.Tensor]) -> Callable[[IndiceData], torch.Tensor]:
+    return lambda record: make(
+        Pairs.of_layer(record.kind, record.window, record.inputs.rows, record.outputs.rows)
+    )
+
+
 _FIELDS: dict[str, Callable[[IndiceData], Any]] = {
     "indices": lambda record: record.inputs.copied_indices(),
     "out_indices": lambda record: record.outputs.copied_indices(),
@@ -57,6 +66,10 @@ _FIELDS: dict[str, Callable[[IndiceData], Any]] = {
     "is_subm": lambda record: record.kind == "submanifold",
     "ksize": _size_field("kernel"),
     **{name: _size_field(name) for name in ("stride", "padding", "dilation")},
+    **{
+        make.__name__: _pairs_field(make)
+        for make in (Pairs.indice_pairs, Pairs.indice_pair_num, Pairs.pair_fwd, Pairs.pair_bwd)
+    },
 }
 
 

@@ -90,7 +90,7 @@ class Windowed(SparseModule, Leaf):
             )
         if self.record_voxel_count and (count := self.get_max_num_voxels()) is not None:
             count.clamp_(min=len(outputs.rows))
-        record = IndiceData(kind, self._window, inputs, outputs)
+        record = IndiceData(kind, self._window, inputs, outputs, result.device)
         return self._recorded(x._moved(result.feats, outputs), record)
 
     def _recorded(self, out: SparseConvTensor, record: IndiceData) -> SparseConvTensor:
