@@ -16,7 +16,7 @@ def install(library: str, *, version: str | None = None) -> None:
         library: "spconv", "minkowski", "torchsparse", "trellis" or "trellis2", or a package that
             their models use: "torch_scatter", "flash_attn", "torch_cluster", "pcdet", "pointops",
             "pointnet2", "o_voxel" or "cumesh".
-        version: For "torchsparse", "2.1" (the default) or "1.4".
+        version: For "torchsparse", "2.1" (the default), "2.0" or "1.4".
 
     Raises:
         RuntimeError: The real module is imported already, or another version is installed.

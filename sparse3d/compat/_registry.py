@@ -23,7 +23,7 @@ ADAPTERS = {
     "cumesh": Adapter(("cumesh",), real_serves=("cuda",)),
     "trellis": Adapter(("trellis",)),
     "spconv": Adapter(("spconv", "cumm")),
-    "torchsparse": Adapter(("torchsparse",), versions=("2.1", "1.4")),
+    "torchsparse": Adapter(("torchsparse",), versions=("2.1", "2.0", "1.4")),
     "minkowski": Adapter(("MinkowskiEngine", "MinkowskiEngineBackend")),
     "torch_scatter": Adapter(("torch_scatter",), real_serves=("cpu", "cuda")),
     "torch_cluster": Adapter(("torch_cluster",), real_serves=("cpu", "cuda")),

@@ -40,7 +40,7 @@ def initial_settings():
     reset_settings()
 
 
-@pytest.fixture(params=["2.1", "1.4"])
+@pytest.fixture(params=["2.1", "2.0", "1.4"])
 def ts(request, fresh_imports):
     return installed(request.param)
 
@@ -74,12 +74,13 @@ def triples(low, high):
 
 
 @pytest.mark.filterwarnings("ignore:coords has negative")
-@pytest.mark.parametrize("mode", ["1.4", "hashmap", "hashmap_on_the_fly"])
+@pytest.mark.parametrize("mode", ["1.4", "2.0", "hashmap", "hashmap_on_the_fly"])
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(triples(1, 4), st.just((1, 1, 1)) | triples(1, 3), triples(0, 1), st.integers(0, 99))
 def test_layers_and_gradients_follow_the_rules(mode, kernel, stride, padding, seed):
-    ts, kernel = installed("1.4" if mode == "1.4" else "2.1"), (max(kernel[0], 2), *kernel[1:])
-    options = {} if mode == "1.4" else {"padding": padding, "config": {"kmap_mode": mode}}
+    is_old = mode in ("1.4", "2.0")
+    ts, kernel = installed(mode if is_old else "2.1"), (max(kernel[0], 2), *kernel[1:])
+    options = {} if is_old else {"padding": padding, "config": {"kmap_mode": mode}}
     down, up = (
         ts.nn.Conv3d(2, 2, kernel, stride, bias=True, transposed=back, **options).double()
         for back in (False, True)
@@ -104,7 +105,7 @@ def test_a_network_builds_each_map_once(ts, searches):
 
 def with_caches(ts, feats, coords, source):
     x = ts.SparseTensor(feats, coords, source.s)
-    for name in ("cmaps", "kmaps") if ts.__version__ == "1.4.0" else ("_caches",):
+    for name in ("cmaps", "kmaps") if ts.__version__ != "2.1.0" else ("_caches",):
         setattr(x, name, getattr(source, name))
     return x
 
@@ -132,10 +133,10 @@ def test_edited_coords_never_meet_a_stale_map(ts, edit, inference):
         assert values(x) == values(layer(x)) == [3, 7, 6]
 
 
-def test_duplicates_read_a_site_s_first_row(ts):
+def test_duplicates_read_a_site_s_first_row_but_are_their_own_centre(ts):
     with pytest.warns(UserWarning, match="duplicates"):
         x = ones(ts, ALONG_X)(line(ts, [1, 0, 1, 3], [1, 2, 4, 8]))
-    assert values(x) == [3, 3, 3, 8]
+    assert values(x) == [3, 3, 6, 8]
     assert values(ones(ts, *HALVING, transposed=True)(ones(ts, *HALVING)(x))) == [6, 6, 6, 8]
 
 
@@ -239,6 +240,17 @@ def test_in_14_a_strided_layer_takes_the_cached_sites():
     x = line(ts, [1, 4], [1, 2])
     x.cmaps[2, 1, 1] = torch.tensor([[4, 1, 1, 0], [4, 1, 1, 7], [0, 1, 1, 0]], dtype=torch.int32)
     assert values(ones(ts, *HALVING)(x)) == [2, 0, 1]
+
+
+def test_20_has_its_own_arguments_and_rounding():
+    ts = installed("2.0")
+    x, layer = line(ts, [-3, -2, -1, 1], [1, 2, 4, 8]), ones(ts, *HALVING, config={"epsilon": 0.5})
+    x.cmaps[2, 1, 1] = x.C[:0]
+    assert layer(x).C[:, 0].tolist() == [-2, 0] and values(layer(x)) == [6, 8]
+    assert torch.equal(ts.nn.functional.spdownsample(x.C, *HALVING), layer(x).C)
+    assert ts.utils.quantize.sparse_quantize([[-1.5, 3, 4]]).tolist() == [[-2, 3, 4]]
+    with pytest.raises(ValueError, match="kmap_mode"):
+        ones(ts, config={"kmap_mode": "grid"})(x)
 
 
 def test_a_model_for_14_is_told_that_it_runs_on_21():

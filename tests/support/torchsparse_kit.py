@@ -23,13 +23,13 @@ def installed(version):
 def tensor(ts, feats, cells, stride=1):
     """A tensor of the installed version, from (batch, x, y, z) cells in units of the stride."""
     coords = torch.as_tensor(cells, dtype=torch.int32).reshape(-1, 4)
-    if ts.__version__ == "1.4.0":
+    if ts.__version__ != "2.1.0":
         coords = torch.cat([coords[:, 1:] * stride, coords[:, :1]], 1)
     return ts.SparseTensor(feats, coords, stride)
 
 
 def cells_of(ts, x):
-    if ts.__version__ == "1.4.0":
+    if ts.__version__ != "2.1.0":
         return torch.cat([x.C[:, 3:], x.C[:, :3] // torch.tensor(x.s)], 1).tolist()
     return x.C.tolist()
 
@@ -55,7 +55,7 @@ def taps(kernel):
 
 
 def planned(mode, cells, kernel, stride, padding):
-    """The output cells, and each (output row, tap, input row), for "1.4" or a `kmap_mode`."""
+    """The output cells, and each (output row, tap, input row), for a version or `kmap_mode`."""
     k, s, p = map(np.array, (kernel, stride, padding))
     centre, on_the_fly = (k - 1) // 2, mode == "hashmap_on_the_fly"
     if max(s) == 1:
@@ -63,10 +63,12 @@ def planned(mode, cells, kernel, stride, padding):
     else:
         found, before = set(), p if on_the_fly else centre
         for (batch, *cell), tap in itertools.product(cells, taps(kernel)):
-            reached = np.array(cell) + (tap - centre if mode == "1.4" else p - tap)
+            steps = {"1.4": tap - centre, "2.0": tap - centre * (k % 2)}
+            reached = np.array(cell) + steps.get(mode, p - tap)
             if not on_the_fly and ((s == 1) | (s == k)).all():
-                reached, is_kept = np.array(cell) // s * s, True
-            elif mode == "1.4":
+                rounded = np.trunc if mode == "2.0" else np.floor
+                reached, is_kept = rounded(cell / s).astype(int) * s, True
+            elif mode in steps:
                 is_kept = (reached >= cells[:, 1:].min(0)).all()
             else:
                 is_kept = ((reached >= 0) & (reached <= cells[:, 1:].max(0) + 2 * p - k + 1)).all()

@@ -60,7 +60,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--torchsparse",
-        choices=("2.1", "1.4"),
+        choices=("2.1", "2.0", "1.4"),
         help="the version of torchsparse that the program was written for (default: 2.1)",
     )
     return parser

@@ -1,5 +1,6 @@
-"""The modules of torchsparse 2.1 and 1.4 that their users import."""
+"""The modules of torchsparse 2.1, 2.0 and 1.4 that their users import."""
 
+import functools
 from typing import Any
 
 from sparse3d_shared._core.naming import publish
@@ -38,12 +39,36 @@ _BACKENDS = {"benchmark": False, "allow_tf32": False, "allow_fp16": False, "hash
 
 PICKLED = (
     union([*_LAYERS.values(), *_NETWORKS.values(), _BLOCKS, _COLLATION])
-    | named(layers.Conv3d, layers.Conv3d14, SparseTensor, SparseTensor14, PointTensor)
+    | named(layers.Conv3d, layers.Conv3d20, layers.Conv3d14)
+    | named(SparseTensor, SparseTensor14, PointTensor)
     | named(TensorCache, KernelMap, read_sites, settings.AttributeDict, settings.Dataflow)
 )
 publish("sparse3d.compat.torchsparse", PICKLED)
 # Registries and printed models use the plain name. Pickles use the qualified one.
-layers.Conv3d14.__name__, SparseTensor14.__name__ = "Conv3d", "SparseTensor"
+layers.Conv3d14.__name__ = layers.Conv3d20.__name__ = "Conv3d"
+SparseTensor14.__name__ = "SparseTensor"
+
+_VERSIONS = "2.1", "2.0", "1.4"
+_BY_VERSION: dict[str, tuple[Any, Any, Any]] = {
+    "SparseTensor": (SparseTensor, SparseTensor14, SparseTensor14),
+    "Conv3d": (layers.Conv3d, layers.Conv3d20, layers.Conv3d14),
+    "conv3d": (convolution.conv3d, convolution.conv3d_20, convolution.conv3d_14),
+    "spdownsample": (
+        convolution.spdownsample,
+        functools.partial(convolution.spdownsample_14, is_20=True),
+        convolution.spdownsample_14,
+    ),
+    "calc_ti_weights": (
+        points.calc_ti_weights,
+        points.calc_ti_weights_14,
+        points.calc_ti_weights_14,
+    ),
+    "sparse_quantize": (
+        loading.sparse_quantize,
+        loading.sparse_quantize,
+        loading.sparse_quantize_14,
+    ),
+}
 
 
 def _package(name: str, submodules: Modules) -> Modules:
@@ -52,17 +77,14 @@ def _package(name: str, submodules: Modules) -> Modules:
 
 
 def modules(version: str = "2.1") -> Modules:
-    def choose(new: Any, old: Any) -> Any:
-        return old if version == "1.4" else new
+    def chosen(name: str) -> dict[str, Any]:
+        return {name: _BY_VERSION[name][_VERSIONS.index(version)]}
 
-    tensor = {"SparseTensor": choose(SparseTensor, SparseTensor14)}
-    modules = _LAYERS | {"conv": {"Conv3d": choose(layers.Conv3d, layers.Conv3d14)}}
-    downsample = {"spdownsample": choose(convolution.spdownsample, convolution.spdownsample_14)}
+    tensor, modules = chosen("SparseTensor"), _LAYERS | {"conv": chosen("Conv3d")}
     functional = _FUNCTIONS | {
-        "conv": {"conv3d": choose(convolution.conv3d, convolution.conv3d_14)},
-        "devoxelize": named(points.spdevoxelize)
-        | {"calc_ti_weights": choose(points.calc_ti_weights, points.calc_ti_weights_14)},
-        "downsample": downsample,
+        "conv": chosen("conv3d"),
+        "devoxelize": named(points.spdevoxelize) | chosen("calc_ti_weights"),
+        "downsample": chosen("spdownsample"),
     }
     helpers = named(sizes.make_ntuple, sizes.make_tensor, sizes.make_divisible)
     provided = (
@@ -75,8 +97,7 @@ def modules(version: str = "2.1") -> Modules:
             "backends": _BACKENDS,
             "nn": union(modules.values()),
             "utils.collate": _COLLATION,
-            "utils.quantize": named(loading.ravel_hash)
-            | {"sparse_quantize": choose(loading.sparse_quantize, loading.sparse_quantize_14)},
+            "utils.quantize": named(loading.ravel_hash) | chosen("sparse_quantize"),
             "utils.tune": named(settings.tune),
         }
         | _package("nn.modules", modules)
@@ -86,7 +107,8 @@ def modules(version: str = "2.1") -> Modules:
         | _package("backbones", _NETWORKS)
         | _package("backbones.modules", {"blocks": _BLOCKS})
     )
-    for name, contents in choose(_only_in_21(), {"": named(PointTensor)}).items():
+    more = _only_in_21() if version == "2.1" else {"": named(PointTensor)}
+    for name, contents in more.items():
         provided[name] = provided.get(name, {}) | contents
     return under("torchsparse", provided)
 

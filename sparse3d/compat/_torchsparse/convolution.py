@@ -1,4 +1,4 @@
-"""`conv3d` of both versions. As in torchsparse, dilation only tells entries of `kmaps` apart."""
+"""`conv3d` of each version. As in torchsparse, dilation only tells entries of `kmaps` apart."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparse3d_shared._core.checks import Sizes, checked_sizes
+from sparse3d_shared._core.checks import Sizes, check_choice, checked_sizes
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._compile.tracing import untraced
@@ -46,7 +46,6 @@ def _checked(*sizes: Sizes) -> _Sizes:
     return _Sizes(*(checked_sizes(*pair, 3) for pair in zip(names, sizes, strict=True)))
 
 
-@untraced
 def conv3d_14(
     input: SparseTensor14,
     weight: torch.Tensor,
@@ -56,25 +55,49 @@ def conv3d_14(
     dilation: Any = 1,
     transposed: bool = False,
 ) -> SparseTensor14:
-    check_tensor(input, SparseTensor14)
-    sizes = _sizes(kernel_size, stride, dilation)
+    return _convolve_14(input, weight, bias, (kernel_size, stride, dilation), transposed, False)
+
+
+def conv3d_20(
+    input: SparseTensor14,
+    weight: torch.Tensor,
+    kernel_size: Any,
+    bias: torch.Tensor | None = None,
+    stride: Any = 1,
+    dilation: Any = 1,
+    transposed: bool = False,
+    epsilon: float = 0.0,
+    mm_thresh: int = 0,
+    kmap_mode: str = "hashmap",
+) -> SparseTensor14:
+    """`epsilon` and `mm_thresh` only choose among torchsparse's kernels."""
+    check_choice("kmap_mode", kmap_mode, ("hashmap",))
+    return _convolve_14(input, weight, bias, (kernel_size, stride, dilation), transposed, True)
+
+
+@untraced
+def _convolve_14(
+    x: SparseTensor14, weight: torch.Tensor, bias: Any, given: Any, transposed: bool, is_20: bool
+) -> SparseTensor14:
+    check_tensor(x, SparseTensor14)
+    sizes = _sizes(*given)
     if sizes.is_pointwise:
-        out = _pointwise(input, weight, bias)
+        out = _pointwise(x, weight, bias)
     elif transposed:
-        out = _undo(input, weight, bias, sizes)
+        out = _undo(x, weight, bias, sizes)
     else:
-        sites = sites_of(input)
-        kmap = _known(input, sites, sizes) or _map_14(input, sites, sizes)
-        out = _forward(input, weight, bias, sizes, kmap)
+        sites = sites_of(x)
+        kmap = _known(x, sites, sizes) or _map_14(x, sites, sizes, is_20)
+        out = _forward(x, weight, bias, sizes, kmap)
     out.cmaps.setdefault(out.stride, out.coords)
     return out
 
 
-def _map_14(x: SparseTensor14, sites: Sites, sizes: _Sizes) -> KernelMap:
+def _map_14(x: SparseTensor14, sites: Sites, sizes: _Sizes, is_20: bool) -> KernelMap:
     (kernel, stride, _), coarser = sizes, sizes.coarser(x.stride)
     if kernel == _ONES:
-        raise ValueError(f"torchsparse 1.4 has no layer of kernel_size 1 with stride {stride}.")
-    if sizes.dilation != _ONES:
+        raise ValueError(f"Before torchsparse 2.1, kernel_size 1 needs stride 1, got {stride}.")
+    if sizes.dilation != _ONES and not is_20:
         warnings.warn(
             "As in release 1.4.0 of torchsparse, dilation has no effect. Some later commits under "
             "that version number apply it.",
@@ -82,10 +105,10 @@ def _map_14(x: SparseTensor14, sites: Sites, sizes: _Sizes) -> KernelMap:
         )
     if stride == _ONES:
         targets = sites
-    elif coarser in x.cmaps:
+    elif coarser in x.cmaps and not is_20:
         targets = sites_at(x, x.cmaps[coarser].to(x.coords.device), coarser)
     else:
-        targets = Sites(outputs.coarse_sites_14(sites.distinct, kernel, stride), coarser)
+        targets = Sites(outputs.coarse_sites_14(sites.distinct, kernel, stride, is_20), coarser)
     return KernelMap(sites, targets, (kernel, stride, centre_of(kernel)))
 
 
@@ -224,10 +247,15 @@ def _moved(x: Voxels, feats: torch.Tensor, sites: Sites, stride: Sizes) -> Any:
 
 @untraced
 def spdownsample_14(
-    coords: torch.Tensor, stride: Any = 2, kernel_size: Any = 2, tensor_stride: Any = 1
+    coords: torch.Tensor,
+    stride: Any = 2,
+    kernel_size: Any = 2,
+    tensor_stride: Any = 1,
+    *,
+    is_20: bool = False,
 ) -> torch.Tensor:
     sizes, unit = _sizes(kernel_size, stride, 1), make_ntuple(tensor_stride, 3)
-    coarse = outputs.coarse_sites_14(read_sites(coords, unit).distinct, *sizes[:2])
+    coarse = outputs.coarse_sites_14(read_sites(coords, unit).distinct, *sizes[:2], is_20)
     return Sites(coarse, sizes.coarser(unit)).coords(coords)
 
 

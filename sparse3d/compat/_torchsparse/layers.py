@@ -11,7 +11,7 @@ from sparse3d_shared._core.checks import checked_int, checked_sizes
 from ..._batch_norm import run_batch_norm
 from .._taps import reset_uniformly
 from . import functions
-from .convolution import conv3d, conv3d_14
+from .convolution import conv3d, conv3d_14, conv3d_20
 from .sizes import make_ntuple
 from .tensors import SparseTensor, SparseTensor14, Voxels, fapply
 
@@ -62,6 +62,27 @@ class Conv3d14(_Convolution):
     def forward(self, input: SparseTensor14) -> SparseTensor14:
         settings = self.stride, self.dilation, self.transposed
         return conv3d_14(input, self.kernel, self.kernel_size, self.bias, *settings)
+
+
+class Conv3d20(Conv3d14):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any = 3,
+        stride: Any = 1,
+        dilation: Any = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        config: Any = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, bias, transposed)
+        defaults = {"epsilon": 0.0, "mm_thresh": 0, "kmap_mode": "hashmap"}
+        self.config: dict[str, Any] = defaults | (config or {})
+
+    def forward(self, input: SparseTensor14) -> SparseTensor14:
+        settings = self.kernel_size, self.bias, self.stride, self.dilation, self.transposed
+        return conv3d_20(input, self.kernel, *settings, kmap_mode=self.config["kmap_mode"])
 
 
 class Conv3d(_Convolution):

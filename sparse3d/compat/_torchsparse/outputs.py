@@ -38,11 +38,20 @@ def _floored(sites: SiteSet, stride: Sizes) -> SiteSet:
     return _made_by(Flooring(KernelGeometry.strided(stride, stride, 0)), sites)
 
 
-def coarse_sites_14(sites: SiteSet, kernel: Sizes, stride: Sizes) -> SiteSet:
+def _truncated(sites: SiteSet, stride: Sizes) -> SiteSet:
+    ops, coords = sites.ops, sites.ops.copy(sites.coords)
+    for column, step in enumerate(stride, start=1):
+        cells = coords[:, column]
+        coords[:, column] = ops.xp.where(cells < 0, cells + (step - 1), cells) // step
+    return Merge(ops, coords, sites.batch_size).sites
+
+
+def coarse_sites_14(sites: SiteSet, kernel: Sizes, stride: Sizes, is_20: bool) -> SiteSet:
     if _is_tiling(kernel, stride):
-        return _floored(sites, stride)
-    # It adds the offsets to the inputs, so an even kernel's sites are those of its mirror image.
-    geometry = KernelGeometry.strided(kernel, stride, [k // 2 for k in kernel])
+        return _truncated(sites, stride) if is_20 else _floored(sites, stride)
+    # Both add offsets to the inputs: an even kernel's own in 1.4, and those from 0 in 2.0.
+    reach = [k - 1 if is_20 and k % 2 == 0 else k // 2 for k in kernel]
+    geometry = KernelGeometry.strided(kernel, stride, reach)
     lows = tuple(-(-low // s) for low, s in zip(sites.bounds()[0][1:], stride, strict=True))
     return _made_by(_Bounded(geometry, lows, (INT32_MAX,) * 3), sites)
 

@@ -67,7 +67,7 @@ class Sites:
         if (merge := merge_if_repeated(self.rows)) is not None:
             warnings.warn(
                 "coords has duplicates, of which torchsparse reads any one. Here a convolution "
-                "reads a site's first row, and gives all its rows the same output.",
+                "reads a site's first row, but at stride 1 each row is its own centre.",
                 stacklevel=2,
             )
         return merge
@@ -186,8 +186,12 @@ class KernelMap:
         sources, targets, neighbours = self.inputs, self.outputs, self._neighbours
         if backwards:
             sources, targets, neighbours = targets, sources, neighbours.reversed()
-        out = multiply_taps(sources.of_first_rows(feats), kernel, bias, neighbours)
-        return targets.for_every_row(out)
+        firsts = sources.of_first_rows(feats)
+        out = targets.for_every_row(multiply_taps(firsts, kernel, bias, neighbours))
+        if firsts is not feats and sources is targets and len(kernel) % 2:
+            # As in torchsparse, the centre tap of a duplicate reads that row, not the first.
+            out = out + (feats - sources.for_every_row(firsts)) @ kernel[len(kernel) // 2]
+        return out
 
     def _search(self, feats: torch.Tensor) -> NeighbourTable:
         """The table with its taps in torchsparse's order, so that no call copies the kernel."""

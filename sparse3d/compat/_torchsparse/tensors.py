@@ -1,4 +1,4 @@
-"""The tensors of both versions. They store their arguments untouched; layers check them."""
+"""The tensors of every version. They store their arguments untouched; layers check them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -66,7 +66,7 @@ class PointTensor(_Rows):
 
 
 class Voxels(_Rows):
-    """What the two versions of `SparseTensor` share."""
+    """What 2.1's `SparseTensor` shares with that of 1.4 and 2.0."""
 
     # Whether coordinates are (x, y, z, batch) on the finest grid, or (batch, x, y, z) in strides.
     _is_batch_last: ClassVar[bool]
@@ -116,7 +116,10 @@ class SparseTensor14(Voxels):
         return twin
 
 
-USE_14 = "For a model written for torchsparse 1.4 or 2.0, install that with version='1.4'."
+USE_14 = (
+    "For a model written for torchsparse 1.4 or 2.0, name that version: "
+    "`sparse3d run --torchsparse 1.4`, or `install('torchsparse', version='1.4')`."
+)
 
 
 class _OnlyIn14:
@@ -167,7 +170,7 @@ def check_tensor(x: Any, kind: type = Voxels) -> None:
     if not isinstance(x, Voxels):
         raise TypeError(f"The input must be torchsparse's SparseTensor, got {type_name(x)}.")
     if not isinstance(x, kind):
-        versions = ("2.1", "1.4") if x._is_batch_last else ("1.4", "2.1")
+        versions = ("2.1", "1.4 or 2.0") if x._is_batch_last else ("1.4 or 2.0", "2.1")
         raise TypeError("This layer is torchsparse {}'s, but the input is {}'s.".format(*versions))
 
 
