@@ -5,22 +5,16 @@ with different voxels beyond the reach that was reported, and must give the same
 """
 
 import functools
-import sys
-from collections.abc import Callable
-from types import FrameType
-from typing import Any
 
 import numpy as np
 
 from .._core.framework import Array, Framework
 from .._core.plan_ops import HOST
-from .._layers.convolution import ConvSettings
-from .._layers.weightless import WeightlessBase
-from .._tensors.sparse import SparseBase
+from .blame import passing_values
 from .keys import site_keys
 from .outputs import Rows, agree
 from .reach import Grid, Reach, Region, inside, on_grid
-from .recording import Recording, refusal
+from .recording import refusal
 from .scene import Scene
 
 # Prime, so that no width or batch size is likely to pass for a number of rows.
@@ -66,9 +60,8 @@ class Trial:
         second.recording.check_same_path(self.call.recording)
         outputs = zip(self.call.outputs, second.outputs, second.grids, strict=False)
         if second.grids != self.call.grids or not all(self._agree(*each, core) for each in outputs):
-            layers = zip(
-                self._layer_outputs(self.rows, None), self._layer_outputs(rows, alter), strict=False
-            )
+            parts = scene.part(self.rows), scene.part(rows, alter)
+            layers = zip(*(passing_values(scene.runner, part) for part in parts), strict=False)
             culprits = (
                 name
                 for (name, ours, grid), (other_name, theirs, other_grid) in layers
@@ -104,46 +97,6 @@ class Trial:
         return agree(framework, ours, theirs, is_coarse) and agree(
             framework, theirs, ours, is_coarse
         )
-
-    def _layer_outputs(
-        self, rows: np.ndarray, alter: Callable[[Array], Array] | None
-    ) -> list[tuple[str, Rows, Grid]]:
-        """What each module takes and returns, in turn, with the name of whoever computed it."""
-        scene, found = self._scene, []
-        runner, framework, part = scene.runner, scene.framework, scene.part(rows, alter)
-        recording = Recording(runner, part, is_exact=False, is_first=False)
-
-        # MLX's modules have no hooks, and a function does not show its modules.
-        def on_event(frame: FrameType, event: str, value: Any) -> None:
-            if event not in ("call", "return") or (module := runner.module_of(frame)) is None:
-                return
-            makers = runner.running_modules()
-            if event == "call":
-                arguments = frame.f_code.co_varnames[1 : frame.f_code.co_argcount]
-                value = frame.f_locals.get(arguments[0]) if arguments else None
-            # A layer that reports its reach only passes on a difference in its halo.
-            if event == "call" or isinstance(module, (ConvSettings, WeightlessBase)):
-                makers = [each for each in makers if each is not module]
-            if isinstance(value, SparseBase):
-                sites: Any = HOST.adopt(value._sites.coords), recording.grid_of(value)
-                value = value.feats
-            elif isinstance(value, framework.array_type) and value.ndim:
-                sites = recording.latest_sites(value.shape[0])
-            else:
-                return
-            if sites is not None:  # Taking the rows copies them, before any edit in place.
-                copy = Rows(value, sites[0]).taken(framework, np.arange(len(sites[0])))
-                found.append((runner.describe(makers), copy, sites[1]))
-
-        earlier = sys.getprofile()
-        if earlier is not None and not callable(earlier):  # cProfile's could not be put back.
-            return []
-        sys.setprofile(on_event)
-        try:
-            recording.run(part)
-        finally:
-            sys.setprofile(earlier)
-        return found
 
 
 def _extreme(framework: Framework, op: str, feats: Array) -> Array:
