@@ -15,7 +15,7 @@ def install(library: str, *, version: str | None = None) -> None:
     Args:
         library: "spconv", "minkowski", "torchsparse", "trellis" or "trellis2", or a package that
             their models use: "torch_scatter", "flash_attn", "torch_cluster", "pcdet", "pointops",
-            "pointnet2", "o_voxel" or "cumesh".
+            "pointnet2", "det3d", "o_voxel" or "cumesh".
         version: For "torchsparse", "2.1" (the default) or "1.4".
 
     Raises:

@@ -31,4 +31,5 @@ ADAPTERS = {
     "pointops": Adapter(("pointops",), real_serves=("cuda",)),
     "pointnet2": Adapter(("pointnet2",), real_serves=("cuda",)),
     "pcdet": Adapter(("pcdet",), real_serves=("cuda",)),
+    "det3d": Adapter(("det3d",), real_serves=("cuda",)),
 }

@@ -14,7 +14,7 @@ def fresh_imports(monkeypatch):
     def forget():
         for name, module in list(sys.modules.items()):
             provided = getattr(module, "__dict__", {}).get("__loader__") in tables
-            if provided or name.startswith(("trellis", "pcdet")):
+            if provided or name.startswith(("trellis", "pcdet", "det3d")):
                 del sys.modules[name]
 
     forget()

@@ -117,6 +117,20 @@ def test_dropout_zeroes_weights_and_scales_the_rest():
     assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
 
 
+def test_dropout_keeps_no_scores_and_drops_the_same_weights_in_the_backward_pass():
+    q, v = torch.randn(3, 64, 1, 2), torch.randn(3, 64, 1, 2, requires_grad=True)
+    sizes = [0]
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: sizes.append(saved.numel()) or saved, lambda saved: saved
+    ):
+        out = interface.flash_attn_func(q, q, v, 0.5)
+    assert max(sizes) < 3 * 64 * 64
+    # The result is linear in the values, so their gradient must give it back.
+    weights = torch.randn_like(out)
+    (gradient,) = torch.autograd.grad(out, v, weights)
+    torch.testing.assert_close((gradient * v).sum(), (out * weights).sum())
+
+
 def test_rows_outside_every_sequence_get_zeros():
     qkv = torch.randn(6, 3, 1, 4)
     actual = interface.flash_attn_varlen_qkvpacked_func(qkv, bounds([3]) + 1, 3)

@@ -2,6 +2,8 @@
 
 import importlib
 import math
+import sys
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -115,8 +117,20 @@ def test_steps_do_not_change_a_table(monkeypatch):
     boxes.boxes_aligned_overlap_bev(a.repeat_interleave(50, 0), b.repeat(60, 1), out)
     monkeypatch.setattr(rectangles, "_PAIRS_PER_STEP", 7)
     monkeypatch.setattr(rectangles, "_TESTS_PER_STEP", 350)
+    monkeypatch.setattr(boxes, "_ENTRIES_PER_STEP", 1150)
     assert out.count_nonzero() > 30
     assert torch.equal(table(boxes.boxes_overlap_bev, a, b), out.reshape(60, 50))
+
+
+def test_a_large_table_needs_less_scratch_than_its_own_size(monkeypatch):
+    monkeypatch.setattr(boxes, "_ENTRIES_PER_STEP", 1 << 14)
+    rows, out = torch.tensor([box(x=5.0 * n) for n in range(1000)]), torch.empty(1000, 1000)
+    tracemalloc.start()
+    boxes.boxes_iou_bev(rows, rows, out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert torch.equal(out, torch.eye(1000))
+    assert peak < out.nbytes
 
 
 @pytest.mark.parametrize("threshold", [-1, 0, 0.1, 0.5, 1])
@@ -165,18 +179,48 @@ def test_the_evaluators_angles_are_clockwise():
         assert boxes.rotate_iou_gpu_eval(a, b, criterion).item() == pytest.approx(shared / divisor)
 
 
-def test_an_unbuilt_checkout_imports(tmp_path, monkeypatch):
-    sources = {
-        "": "from .version import __version__",
-        "ops/iou3d_nms": "from . import iou3d_nms_cuda",
-        "ops/bev_pool": "from . import bev_pool_ext",
-    }
+def write_packages(root, sources):
     for folder, source in sources.items():
-        (tmp_path / "pcdet" / folder).mkdir(parents=True)
-        (tmp_path / "pcdet" / folder / "__init__.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
+        (root / folder).mkdir(parents=True)
+        (root / folder / "__init__.py").write_text(source)
+
+
+@pytest.mark.parametrize(
+    ("folder", "script"),
+    [("repo", "x.py"), ("repo/tools", "x.py"), (".", "repo/tools/demo.py"), (".", "repo/demo.py")],
+)
+def test_an_unbuilt_checkout_imports_from_within(tmp_path, monkeypatch, folder, script):
+    sources = {
+        "pcdet": "from .version import __version__",
+        "pcdet/ops/iou3d_nms": "from . import iou3d_nms_cuda",
+        "pcdet/ops/bev_pool": "from . import bev_pool_ext",
+        "tools": "",
+    }
+    write_packages(tmp_path / "repo", sources)
+    monkeypatch.chdir(tmp_path / folder)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / script), raising=False)
     compat.install("pcdet")
     assert importlib.import_module("pcdet").__version__.startswith("0.6.0")
     assert importlib.import_module("pcdet.ops.iou3d_nms").iou3d_nms_cuda.nms_gpu is boxes.nms_gpu
     with pytest.raises(NotImplementedError, match="bev_pool_ext.bev_pool_forward"):
         importlib.import_module("pcdet.ops.bev_pool").bev_pool_ext.bev_pool_forward()
+
+
+def test_an_installed_pcdet_wins_over_the_checkout(tmp_path, monkeypatch):
+    write_packages(tmp_path, {"pcdet": "", "site/pcdet": "INSTALLED = True"})
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.chdir(tmp_path)
+    path = list(sys.path)
+    compat.install("pcdet")
+    assert importlib.import_module("pcdet").INSTALLED
+    assert sys.path == path
+
+
+def test_centerpoint_gets_the_same_extension(tmp_path, monkeypatch):
+    source = "from det3d.ops.iou3d_nms import iou3d_nms_cuda"
+    write_packages(tmp_path, {"det3d": "", "det3d/ops/iou3d_nms": source})
+    monkeypatch.syspath_prepend(tmp_path)
+    compat.install("det3d")
+    extension = importlib.import_module("det3d.ops.iou3d_nms").iou3d_nms_cuda
+    assert kept(extension.nms_gpu, [box(), box(x=0.1), box(x=9)], 0.5) == [0, 2]

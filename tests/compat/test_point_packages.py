@@ -26,6 +26,7 @@ def test_grid_cells_are_numbered_along_the_first_axis_first():
     assert grid_cluster(points, size).tolist() == [0, 2, 3, 8]
     assert grid_cluster(points, size, torch.zeros(2), torch.full([2], 9)).tolist() == [0, 3, 5, 13]
     assert grid_cluster(points[:, 0], size[:1]).tolist() == [0, 2, 0, 2]
+    assert grid_cluster(points[:0], size).tolist() == []
     with pytest.raises(ValueError, match="each of the 2 axes"):
         grid_cluster(points, size[:1])
 

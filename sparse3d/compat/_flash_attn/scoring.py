@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from ..._arrays.framework import TORCH, without_cudnn
 
@@ -77,7 +78,7 @@ class Scoring:
                 torch.arange(first, last, device=q.device) - places[:, None], slopes, q
             )
             operands = q[:, :, start:stop], k[:, :, first:last], v[:, :, first:last], bias
-            blocks.append(self._fused(*operands) if is_fused else self._stepwise(*operands))
+            blocks.append(self._fused(*operands) if is_fused else self._unfused(*operands))
         return functional.pad(torch.cat(blocks, 2), (0, 0, blind, 0))
 
     def _bias(self, ahead: Tensor, slopes: Tensor | None, q: Tensor) -> Tensor:
@@ -98,6 +99,14 @@ class Scoring:
             return functional.scaled_dot_product_attention(
                 q, k, v, bias, self.dropout, scale=self.scale
             )
+
+    def _unfused(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        """The backward pass scores each block again, so that training keeps no table of scores."""
+        is_training = torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v))
+        # On other devices, `checkpoint` may not draw the same dropout twice.
+        if is_training and (q.is_cpu or q.is_cuda or not self.dropout):
+            return checkpoint(self._stepwise, q, k, v, bias, use_reentrant=False)
+        return self._stepwise(q, k, v, bias)
 
     def _stepwise(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         scale = q.shape[3] ** -0.5 if self.scale is None else self.scale

@@ -1,7 +1,7 @@
 """The parts of OpenPCDet that its build writes or that need CUDA. The rest is the user's own."""
 
 from .._importer import Modules, named, unavailable, under
-from . import boxes
+from . import boxes, checkout
 
 _POINTNET = (
     "ball_query_wrapper",
@@ -35,18 +35,12 @@ _UNAVAILABLE = {
 
 
 def modules() -> Modules:
+    checkout.add_to_path()
     tables = {name: unavailable(f"pcdet.{name}", *each) for name, each in _UNAVAILABLE.items()}
     tables["ops.roiaware_pool3d.roiaware_pool3d_cuda"] |= named(
         boxes.points_in_boxes_cpu, boxes.points_in_boxes_gpu
     )
-    tables["ops.iou3d_nms.iou3d_nms_cuda"] = named(boxes.nms_gpu, boxes.nms_normal_gpu) | {
-        "boxes_overlap_bev_gpu": boxes.boxes_overlap_bev,
-        "boxes_iou_bev_gpu": boxes.boxes_iou_bev,
-        "boxes_iou_bev_cpu": boxes.boxes_iou_bev,
-        "boxes_aligned_overlap_bev_gpu": boxes.boxes_aligned_overlap_bev,
-        "paired_boxes_overlap_bev_gpu": boxes.boxes_aligned_overlap_bev,
-        "boxes_aligned_iou_bev_cpu": boxes.boxes_aligned_iou_bev,
-    }
+    tables["ops.iou3d_nms.iou3d_nms_cuda"] = boxes.IOU3D_NMS
     # These two are Python, but compile Numba's CUDA kernels as they are imported.
     for name in ("kitti.kitti_object_eval_python.rotate_iou", "once.once_eval.iou_utils"):
         tables[f"datasets.{name}"] = named(boxes.rotate_iou_gpu_eval)

@@ -3,7 +3,7 @@
 Each writes into a tensor that its caller made, and returns 1 or the number of boxes kept.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -14,15 +14,15 @@ from .rectangles import all_overlaps, area, over_union, paired_overlaps, survivo
 
 # How far outside a box's sides a point still counts as inside. The two originals differ.
 _CPU_MARGIN, _GPU_MARGIN = 1e-2, 1e-5
+_ENTRIES_PER_STEP = 1 << 20
 
 
 def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> int:
-    return _write(out, all_overlaps(_from_above(boxes_a), _from_above(boxes_b)))
+    return _tabulate(all_overlaps, boxes_a, boxes_b, out)
 
 
 def boxes_iou_bev(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> int:
-    a, b = _from_above(boxes_a), _from_above(boxes_b)
-    return _write(out, over_union(all_overlaps(a, b), area(a)[:, None], area(b)))
+    return _tabulate(_all_ious, boxes_a, boxes_b, out)
 
 
 def boxes_aligned_overlap_bev(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> int:
@@ -44,6 +44,18 @@ def nms_normal_gpu(boxes: Tensor, keep: Tensor, threshold: float) -> int:
     rectangles = _from_above(boxes)
     rectangles[:, 4] = 0
     return _suppress(rectangles, keep, threshold)
+
+
+IOU3D_NMS = {
+    "boxes_overlap_bev_gpu": boxes_overlap_bev,
+    "boxes_iou_bev_gpu": boxes_iou_bev,
+    "boxes_iou_bev_cpu": boxes_iou_bev,
+    "boxes_aligned_overlap_bev_gpu": boxes_aligned_overlap_bev,
+    "paired_boxes_overlap_bev_gpu": boxes_aligned_overlap_bev,
+    "boxes_aligned_iou_bev_cpu": boxes_aligned_iou_bev,
+    "nms_gpu": nms_gpu,
+    "nms_normal_gpu": nms_normal_gpu,
+}
 
 
 def points_in_boxes_cpu(boxes: Tensor, points: Tensor, out: Tensor) -> int:
@@ -100,6 +112,25 @@ def _paired(boxes_a: Tensor, boxes_b: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return _from_above(boxes_a), _from_above(boxes_b)
 
 
+def _all_ious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return over_union(all_overlaps(a, b), area(a)[:, None], area(b))
+
+
+def _tabulate(
+    measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    boxes_a: Tensor,
+    boxes_b: Tensor,
+    out: Tensor,
+) -> int:
+    """A few rows at a time, since the float64 temporaries are many times the table's size."""
+    a, b = _from_above(boxes_a), _from_above(boxes_b)
+    _check_fits(out, (len(a), len(b)))
+    step = max(_ENTRIES_PER_STEP // max(len(b), 1), 1)
+    for start in range(0, len(a), step):
+        _write(out[start : start + step], measure(a[start : start + step], b))
+    return 1
+
+
 def _suppress(rectangles: np.ndarray, keep: Tensor, threshold: float) -> int:
     kept = survivors(rectangles, float(threshold))
     _write(keep[: len(kept)], kept)
@@ -117,11 +148,13 @@ def _held_points(boxes: Tensor, points: Tensor, margin: float) -> Iterator[np.nd
         yield near[within_sides & (np.abs(zs[near] - z) <= height / 2)]
 
 
+def _check_fits(out: Tensor, shape: tuple[int, ...]) -> None:
+    if tuple(out.shape) not in (shape, (*shape, 1)):
+        raise ValueError(f"The result has shape {shape}, but its tensor has {tuple(out.shape)}.")
+
+
 def _write(out: Tensor, result: np.ndarray) -> int:
-    if tuple(out.shape) not in (result.shape, (*result.shape, 1)):
-        raise ValueError(
-            f"The result has shape {result.shape}, but its tensor has {tuple(out.shape)}."
-        )
+    _check_fits(out, result.shape)
     # Cast on the host, since MPS has no float64.
     out.detach().copy_(from_numpy(result, torch.device("cpu")).to(out.dtype).reshape(out.shape))
     return 1

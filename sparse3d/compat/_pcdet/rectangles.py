@@ -8,9 +8,8 @@ _SUPPRESSION_BLOCK = 64
 # Of a rectangle's area. Less is rounding, and callers compare the result with zero.
 _NOISE = 1e-14
 _LEAST_UNION = 1e-8
-_CORNERS = (
-    np.array([[1, -1, -1, 1, 1], [1, 1, -1, -1, 1]])[:, :, None] / 2
-)  # Anticlockwise, closed.
+# Anticlockwise, and back to the first.
+_CORNERS = np.array([[1, -1, -1, 1, 1], [1, 1, -1, -1, 1]])[:, :, None] / 2
 
 
 def paired_overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -21,6 +21,8 @@ def grid_cluster(
     pos: Tensor, size: Tensor, start: Tensor | None = None, end: Tensor | None = None
 ) -> Tensor:
     """Each point's cell in a grid from `start` to `end`, numbered along the first axis first."""
+    if len(pos) == 0:
+        return pos.new_zeros(0).long()
     points = pos.unsqueeze(-1).flatten(1)
     start = points.amin(0) if start is None else start
     end = points.amax(0) if end is None else end
