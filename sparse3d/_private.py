@@ -16,6 +16,8 @@ from torch.utils import _python_dispatch, _pytree
 
 # The library that has PyTorch's OpenMP runtime among its dependencies.
 EXTENSION_FILE = torch._C.__file__
+# The method in which `DistributedDataParallel` refuses `SyncBatchNorm` on a CPU.
+SYNC_BATCH_NORM_CHECK = "_passing_sync_batchnorm_handle"
 
 _frame_hook = getattr(
     torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo")
@@ -300,6 +302,11 @@ def script_like(function: Any, original: Any) -> None:
     operator = torch.jit._builtins._find_builtin(original)
     if operator is not None:
         torch.jit._builtins._register_builtin(function, operator)
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """False for a sparse or nested tensor, and while a transform or a trace may stand for it."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or is_transforming())
 
 
 def default_device_class() -> type:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import operators, runtime, tensors, training
+from . import batch_norm, operators, runtime, tensors, training
 from .patching import Patch, Target
 
 _ABSENT = object()
@@ -76,7 +76,8 @@ def _checked(name: str | torch.device) -> torch.device:
 @functools.cache
 def _patches() -> list[Patch]:
     """Made once and kept, since TorchScript knows a function by its address."""
-    return [patch for part in (tensors, operators, runtime, training) for patch in part.patches()]
+    parts = tensors, operators, runtime, training, batch_norm
+    return [patch for part in parts for patch in part.patches()]
 
 
 def _update() -> None:
@@ -93,4 +94,6 @@ def _update() -> None:
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+    if not is_wanted:
+        Target.card = 0
     Target.is_active = is_wanted

@@ -1,12 +1,13 @@
-"""Operations that only CUDA has for some dtypes."""
+"""Operations and kernels that only CUDA has."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn import attention
 
 from ..._private import script_like
-from .patching import Function, Method, Patch, Target
+from .patching import Function, Method, Patch, Target, with_arguments
 
 
 def _integer_histogram(values: torch.Tensor, bins: int, low: int, high: int) -> torch.Tensor:
@@ -39,7 +40,14 @@ class _HistcMethod(_Histc, Method):
     pass
 
 
+def _with_fallback(backends: Any) -> list[Any]:
+    """A program may allow only CUDA's kernels of attention."""
+    chosen = list(backends) if isinstance(backends, list | tuple) else [backends]
+    return list(dict.fromkeys([*chosen, attention.SDPBackend.MATH]))
+
+
 def patches() -> Iterator[Patch]:
+    yield with_arguments(attention, "sdpa_kernel", backends=_with_fallback)
     histc = _Histc(torch, "histc")
     script_like(histc, histc.original)
     yield torch, "histc", histc

@@ -6,16 +6,20 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
 # An owner, the name of its attribute, and what replaces that.
 Patch = tuple[Any, str, Any]
+_INTEGERS = int, np.integer
 
 
 class Target:
     # A program may keep a replacement after the redirection ends, which then only passes calls on.
     is_active = False
     device = torch.device("cpu")
+    # The index that the program chose with `set_device`. Every index is the same device.
+    card = 0
 
 
 def names_cuda(device: Any) -> bool:
@@ -23,7 +27,7 @@ def names_cuda(device: Any) -> bool:
         return device.type == "cuda"
     if isinstance(device, str):
         return device == "cuda" or device.startswith("cuda:")
-    return isinstance(device, int) and not isinstance(device, bool)
+    return isinstance(device, _INTEGERS) and not isinstance(device, bool)
 
 
 def redirected(device: Any) -> Any:
@@ -35,7 +39,7 @@ def redirected_type(kind: Any) -> Any:
 
 
 class Function:
-    """Replaces a function that takes `device=`, and is equal to it.
+    """Replaces a function of PyTorch, and is equal to it.
 
     PyTorch and tensor subclasses keep tables of functions, made before or after a redirection.
     """
@@ -48,11 +52,6 @@ class Function:
         self.__qualname__ = f"{owner.__name__}.{name}" if is_method else name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs and Target.is_active:
-            if names_cuda(kwargs.get("device")):
-                kwargs["device"] = Target.device
-            if "pin_memory" in kwargs:
-                kwargs["pin_memory"] = False
         return self.original(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:

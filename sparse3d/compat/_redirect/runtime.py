@@ -3,28 +3,21 @@
 import contextlib
 import functools
 import os
-import site
 import sys
-import sysconfig
 import time
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from .patching import Patch, Target, built_by
+from .patching import Method, Patch, Target, built_by
 
-# These choose kernels and compilers by what `torch.cuda` says, so they always hear the truth.
-_NOT_DECEIVED = frozenset({"torch", "triton", "sparse3d"})
-_INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        sysconfig.get_path("purelib"),
-        site.getusersitepackages(),
-        *site.getsitepackages(),
-    )
+# These load kernels and compilers by what `torch.cuda` says, so they always hear the truth.
+_NOT_DECEIVED = frozenset(
+    {"torch", "triton", "sparse3d", "bitsandbytes", "deepspeed", "open3d", "torchao", "xformers"}
 )
 # New enough that a program does not fall back on old cards' workarounds.
 _CAPABILITY = 8, 0
@@ -38,13 +31,6 @@ def _wants_truth(depth: int) -> bool:
         return False
     module = sys._getframe(depth + 1).f_globals.get("__name__", "")
     return module.partition(".")[0] in _NOT_DECEIVED
-
-
-def _is_available() -> bool:
-    """True for the program, which may insist on CUDA. A library would go on to load its kernels."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    return not sys._getframe(2).f_code.co_filename.startswith(_INSTALLED)
 
 
 def _device_count() -> int:
@@ -73,6 +59,19 @@ def _seed() -> None:
     (torch.default_generator if _random() is torch else _random()).seed()
 
 
+def _set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    if new_state.shape == _random().get_rng_state().shape:
+        _random().set_rng_state(new_state)
+    else:  # As from a checkpoint that a GPU wrote.
+        message = f"This random state is not one of {Target.device}, so it was not restored."
+        warnings.warn(message, stacklevel=2)
+
+
+def _set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for state in new_states:
+        _set_rng_state(state)
+
+
 def _total_memory() -> int:
     if Target.device.type == "xpu":
         return torch.xpu.get_device_properties(Target.device).total_memory
@@ -95,16 +94,19 @@ def _properties(device: Any = None) -> SimpleNamespace:
     )
 
 
-class _Card:
-    """The index that the program chose. Every index is the same device."""
+def _set_device(device: Any) -> None:
+    index = torch.device(device).index if isinstance(device, str | torch.device) else int(device)
+    if index is not None and index >= 0:
+        Target.card = index
 
-    index = 0
 
-    @staticmethod
-    def choose(device: Any) -> None:
-        index = device if isinstance(device, int) else torch.device(device).index
-        if index is not None and index >= 0:
-            _Card.index = index
+class _GetDevice(Method):
+    """Programs write its result into `torch.device("cuda", ...)`, which refuses the CPU's -1."""
+
+    def __call__(self, tensor: Any, /) -> int:
+        if _wants_truth(1) or tensor.device.type != Target.device.type:
+            return self.original(tensor)
+        return Target.card
 
 
 class _Event:
@@ -173,10 +175,10 @@ _IDLE = """
     reset_max_memory_cached set_per_process_memory_fraction set_stream
 """
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "is_available": _is_available,
+    "is_available": lambda: True,
     "device_count": _device_count,
-    "current_device": lambda: _Card.index,
-    "set_device": _Card.choose,
+    "current_device": lambda: Target.card,
+    "set_device": _set_device,
     "get_device_name": lambda device=None: str(Target.device),
     "get_device_capability": lambda device=None: _CAPABILITY,
     "get_device_properties": _properties,
@@ -198,8 +200,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "initial_seed": lambda: getattr(_random(), "initial_seed", torch.initial_seed)(),
     "get_rng_state": lambda device=None: _random().get_rng_state(),
     "get_rng_state_all": lambda: [_random().get_rng_state()],
-    "set_rng_state": lambda new_state, device=None: _random().set_rng_state(new_state),
-    "set_rng_state_all": lambda new_states: _random().set_rng_state(next(iter(new_states))),
+    "set_rng_state": _set_rng_state,
+    "set_rng_state_all": _set_rng_state_all,
     **{name: _allocated(name) for name in _MEMORY.split()},
     **dict.fromkeys(_IDLE.split(), _nothing),
 }
@@ -218,14 +220,38 @@ def _for_the_program(owner: Any, name: str, stand_in: Callable[..., Any], depth:
     return replacement
 
 
+def _for_everyone(owner: Any, name: str, stand_in: Callable[..., Any]) -> Any:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return (stand_in if Target.is_active else original)(*args, **kwargs)
+
+    return replacement
+
+
+def _hidden_unless_target(owner: Any, kind: str) -> Patch:
+    """Or a library would choose this GPU for the model, while the project's data goes elsewhere."""
+    original = owner.is_available
+
+    @functools.wraps(original, updated=())
+    def is_available() -> bool:
+        return (kind == Target.device.type or _wants_truth(1)) and original()
+
+    return owner, "is_available", is_available
+
+
 def patches() -> Iterator[Patch]:
     cuda, nvtx = torch.cuda, torch.cuda.nvtx
+    yield torch.Tensor, "get_device", _GetDevice(torch.Tensor, "get_device")
+    for owner, name in (torch.backends.mps, "mps"), (torch.mps, "mps"), (torch.xpu, "xpu"):
+        yield _hidden_unless_target(owner, name)
     for name, stand_in in _FUNCTIONS.items():
         if name in _FOR_EVERYONE:
-            yield cuda, name, stand_in
+            yield cuda, name, _for_everyone(cuda, name, stand_in)
         elif hasattr(cuda, name):
             yield cuda, name, _for_the_program(cuda, name, stand_in)
     for name in ("range_push", "range_pop", "mark"):
-        yield nvtx, name, lambda *args, **kwargs: None
+        yield nvtx, name, _for_everyone(nvtx, name, _nothing)
     for name, kind in _CLASSES.items():
         yield built_by(cuda, name, _for_the_program(cuda, name, kind, depth=2), kind)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._private import default_device_class, functional_tensor_class, script_like
+from .memory import made_on_card, moved
 from .patching import (
     Function,
     Method,
@@ -20,7 +21,7 @@ from .patching import (
 
 _FACTORIES = {
     torch: """
-        arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted
+        arange bartlett_window blackman_window empty empty_like empty_permuted
         empty_strided eye full full_like hamming_window hann_window kaiser_window linspace logspace
         normal ones ones_like rand rand_like randint randint_like randn randn_like randperm range
         scalar_tensor sparse_bsc_tensor sparse_bsr_tensor sparse_compressed_tensor
@@ -34,13 +35,52 @@ _FACTORY_METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor
 _KINDS = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 
 
+class _Factory(Function):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and Target.is_active:
+            if "pin_memory" in kwargs:
+                kwargs["pin_memory"] = False
+            if names_cuda(kwargs.get("device")):
+                kwargs["device"] = Target.device
+                return made_on_card(self.original(*args, **kwargs))
+        return self.original(*args, **kwargs)
+
+
+class _FactoryMethod(_Factory, Method):
+    pass
+
+
+class _Conversion(Function):
+    """`as_tensor` and `asarray`, which share their argument's memory where they can."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not names_cuda(kwargs.get("device")):
+            return self.original(*args, **kwargs)
+        kwargs["device"] = redirected(kwargs["device"])
+        source = args[0] if args else kwargs.get("data", kwargs.get("obj"))
+        return moved(source, self.original(*args, **kwargs), to_card=True)
+
+
 class _To(Method):
     def __call__(self, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if args and names_cuda(args[0]):
-            args = redirected(args[0]), *args[1:]
-        elif kwargs and names_cuda(kwargs.get("device")):
-            kwargs["device"] = redirected(kwargs["device"])
-        return self.original(tensor, *args, **kwargs)
+        device = args[0] if args else kwargs.get("device")
+        to_card = names_cuda(device)
+        # A `torch.device` of the CPU may be some `x.device`, and so mean the card.
+        if not (to_card or (isinstance(device, str) and device == "cpu")):
+            return self.original(tensor, *args, **kwargs)
+        kwargs.pop("device", None)
+        result = self.original(tensor, redirected(device), *args[1:], **kwargs)
+        return moved(tensor, result, to_card=to_card)
+
+
+class _ModuleTo(Method):
+    """It hands the device on to `Tensor.to`, but refuses an integer if there is no accelerator."""
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if Target.is_active and names_cuda(args[0] if args else kwargs.get("device")):
+            kwargs.pop("device", None)
+            args = "cuda", *args[1:]
+        return self.original(module, *args, **kwargs)
 
 
 class _Cuda(Method):
@@ -48,8 +88,13 @@ class _Cuda(Method):
         self, tensor: Any, /, device: Any = None, non_blocking: bool = False, **kw: Any
     ) -> Any:
         if Target.is_active:
-            return tensor.to(Target.device, **kw)
+            return moved(tensor, tensor.to(Target.device, **kw), to_card=True)
         return self.original(tensor, device, non_blocking, **kw)
+
+
+class _Cpu(Method):
+    def __call__(self, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return moved(tensor, self.original(tensor, *args, **kwargs), to_card=False)
 
 
 class _Type(Method):
@@ -57,7 +102,7 @@ class _Type(Method):
         if isinstance(dtype, str) and dtype.startswith("torch.cuda."):
             dtype = getattr(torch.cuda, dtype.removeprefix("torch.cuda."), dtype)
         if isinstance(dtype, _LegacyType):
-            return tensor.to(redirected("cuda"), dtype.dtype)
+            return tensor.to("cuda", dtype.dtype)
         return self.original(tensor, dtype, *args, **kwargs)
 
 
@@ -79,10 +124,9 @@ class _LegacyType(type):
     is_cuda, is_sparse, layout = True, False, torch.strided
 
     def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-        target = redirected("cuda")
         if len(args) == 1 and isinstance(args[0], torch.Tensor) and args[0].dtype == cls.dtype:
-            return args[0].to(target)
-        return getattr(torch, cls.__name__)(*args, **kwargs).to(target)
+            return args[0].cuda()
+        return getattr(torch, cls.__name__)(*args, **kwargs).cuda()
 
     def __instancecheck__(cls, instance: Any) -> bool:
         kind = Target.device.type if Target.is_active else "cuda"
@@ -119,21 +163,24 @@ def _redirected_name(location: Any) -> Any:
 
 
 def patches() -> Iterator[Patch]:
-    for owner, names in _FACTORIES.items():
+    factories = [(_Factory, owner, names) for owner, names in _FACTORIES.items()]
+    for wrapper, owner, names in [*factories, (_Conversion, torch, "as_tensor asarray")]:
         for name in names.split():
-            function = Function(owner, name)
+            function = wrapper(owner, name)
             script_like(function, function.original)
             yield owner, name, function
-    methods = dict.fromkeys(_FACTORY_METHODS.split(), Method) | {
+    methods: dict[str, type[Method]] = {
+        **dict.fromkeys(_FACTORY_METHODS.split(), _FactoryMethod),
         "to": _To,
         "cuda": _Cuda,
+        "cpu": _Cpu,
         "type": _Type,
         "pin_memory": _PinMemory,
         "record_stream": _RecordStream,
     }
     for name, kind in methods.items():
         yield torch.Tensor, name, kind(torch.Tensor, name)
-    yield torch.nn.Module, "to", _To(torch.nn.Module, "to")  # It refuses an integer by itself.
+    yield torch.nn.Module, "to", _ModuleTo(torch.nn.Module, "to")
     yield functional_tensor_class(), "cuda", _Cuda(functional_tensor_class(), "cuda")
     yield from _legacy_types()
 

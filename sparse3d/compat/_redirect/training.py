@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .patching import Patch, Target, names_cuda, redirected, redirected_type, with_arguments
+from .patching import Patch, Target, names_cuda, redirected_type, with_arguments
 
 
 def _autocast() -> Patch:
@@ -49,7 +49,7 @@ def _device_ids(devices: Any) -> Any:
 
 def _moved(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to(Target.device)
+        return value.cuda()
     if type(value) is dict:
         return {key: _moved(each) for key, each in value.items()}
     return type(value)(map(_moved, value)) if type(value) in (list, tuple) else value
@@ -64,7 +64,7 @@ def _data_parallel() -> Iterator[Patch]:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         settings = signature.bind(self, *args, **kwargs).arguments
         nn.Module.__init__(self)
-        self.module = settings["module"].to(redirected("cuda"))
+        self.module = settings["module"].to("cuda")
         self.device_ids, self.dim = [], settings.get("dim", 0)
 
     @functools.wraps(original)
