@@ -3,23 +3,25 @@
 import copy
 import io
 import pickle
-import sysconfig
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sparse3d
 from sparse3d.compat import _redirect, redirect_cuda
+from sparse3d.compat._redirect import runtime
 
-CUDA = ["cuda", "cuda:1", torch.device("cuda"), torch.device("cuda", 3), 0]
+CUDA = ["cuda", "cuda:1", torch.device("cuda"), torch.device("cuda", 3), 0, np.int64(1)]
 MAKERS = [
     lambda d: torch.ones(2).cuda(d, non_blocking=True),
     lambda d: torch.ones(2).to(d, torch.float16),
@@ -67,6 +69,7 @@ def test_undoing_restores_everything_in_any_order():
     before = attributes()
     first, second = redirect_cuda("cpu"), redirect_cuda("meta")
     kept = torch.zeros
+    torch.cuda.set_device(3)
     first.undo(), first.undo()
     assert torch.ones(1).cuda().is_meta
     with pytest.raises(KeyError), redirect_cuda("cpu"):
@@ -75,6 +78,8 @@ def test_undoing_restores_everything_in_any_order():
     assert kept(1, device="cuda").is_meta
     second.undo()
     assert all(a is b for a, b in zip(before, attributes(), strict=True))
+    with redirect_cuda("cpu"):
+        assert torch.cuda.current_device() == 0
     if not torch.cuda.is_available():
         with pytest.raises((AssertionError, RuntimeError)):
             kept(1, device="cuda")
@@ -86,6 +91,61 @@ def test_a_bad_device_changes_nothing(device):
     with pytest.raises((ValueError, TypeError), match="device"):
         redirect_cuda(device)
     assert torch.zeros is zeros
+
+
+TO_CARD = [
+    lambda x: x.cuda(),
+    lambda x: x.to("cuda:0", torch.float32),
+    lambda x: x.to(device=0),
+    lambda x: x.type(torch.cuda.FloatTensor),
+    lambda x: torch.as_tensor(x, device="cuda"),
+    lambda x: torch.asarray(x, device="cuda"),
+]
+TO_HOST = [lambda x: x.cpu(), lambda x: x.to("cpu"), lambda x: x.to(device="cpu")]
+
+
+@given(st.lists(st.sampled_from(TO_CARD + TO_HOST), min_size=1, max_size=6))
+def test_a_move_across_copies_and_one_within_the_card_does_not(moves):
+    with redirect_cuda("cpu"):
+        x, was_on_card = torch.ones(2), False
+        for move in moves:
+            y, is_on_card = move(x.view(2)), move in TO_CARD
+            if was_on_card or is_on_card:
+                assert (y.data_ptr() == x.data_ptr()) == (was_on_card and is_on_card)
+            x, was_on_card = y, is_on_card
+        assert x.tolist() == [1, 1]
+
+
+def test_an_array_survives_edits_on_the_card(on_cpu):
+    array = np.ones(2, np.float32)
+    torch.from_numpy(array).cuda().add_(1)
+    torch.as_tensor(array, device="cuda").add_(1)
+    torch.cuda.FloatTensor(array).add_(1)
+    nn.DataParallel(nn.Hardtanh(0, 0.5, inplace=True))(torch.from_numpy(array))
+    assert array.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("move", [lambda m: m.cuda(), lambda m: m.to("cuda"), lambda m: m.to(0)])
+def test_a_snapshot_of_weights_stays_as_it_was(on_cpu, move):
+    model = move(nn.BatchNorm1d(1))
+    assert model.weight.cuda() is model.weight and model.running_var.cuda() is model.running_var
+    best = {key: value.cpu() for key, value in model.state_dict().items()}
+    model.weight.data.add_(1)
+    model.running_var.cpu().numpy()[:] = 7
+    assert best["weight"] == best["running_var"] == model.running_var == 1
+
+
+def test_moves_and_autograd(on_cpu):
+    model = nn.Module()
+    # On CUDA this is no parameter, so the project's checkpoints have no such key.
+    model.lost = nn.Parameter(torch.ones(1)).cuda()
+    model.kept = nn.Parameter(torch.ones(1, device="cuda")).cuda()
+    assert list(model.state_dict()) == ["kept"]
+    leaf = (torch.ones(1).cuda() * 2).requires_grad_().cuda()
+    (leaf * 3).cuda().cpu().backward()
+    assert leaf.grad == 3
+    assert torch.func.vmap(lambda row: row.cuda().cpu())(torch.ones(2)).sum() == 2
+    assert torch.eye(2).to_sparse().cuda().cpu().is_sparse
 
 
 def test_other_threads_and_backward(on_cpu):
@@ -151,6 +211,21 @@ def test_random_numbers(on_cpu):
     assert torch.equal(torch.rand(3, device="cuda"), expected)
 
 
+def test_random_states_of_no_card_or_of_a_real_one(on_cpu):
+    before = torch.get_rng_state()
+    torch.cuda.set_rng_state_all([])
+    with pytest.warns(UserWarning, match="not restored"):
+        torch.cuda.set_rng_state_all([torch.zeros(16, dtype=torch.uint8)])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_attention_limited_to_cuda_s_kernels(on_cpu):
+    x = torch.arange(16.0).reshape(1, 1, 2, 8) / 16
+    with attention.sdpa_kernel(attention.SDPBackend.EFFICIENT_ATTENTION):
+        out = nn.functional.scaled_dot_product_attention(x, x, x)
+    assert_close(out, (x @ x.mT / 8**0.5).softmax(-1) @ x)
+
+
 def test_mixed_precision_is_float32_on_a_cpu(on_cpu):
     layer, x = nn.Linear(2, 2), torch.full((1, 2), 6e4, dtype=torch.float16)
     expected = layer(x.float()).square().sum()
@@ -188,6 +263,7 @@ def test_the_runtime(on_cpu, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     torch.cuda.set_device("cuda:1")
     assert (torch.cuda.current_device(), torch.cuda.device_count()) == (1, 2)
+    assert torch.device("cuda", torch.ones(1).cuda().get_device()).index == 1
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     with pytest.raises(RuntimeError, match="must be recorded"):
         start.elapsed_time(end)
@@ -201,16 +277,26 @@ def test_the_runtime(on_cpu, monkeypatch):
     assert torch.cuda.max_memory_allocated() == 0 < torch.cuda.get_device_properties(0).total_memory
 
 
-def test_only_the_program_is_told_that_there_is_cuda():
-    def ask(module, file):
-        code = compile("torch.cuda.is_available(), torch.cuda.device_count()", file, "eval")
-        return eval(code, {"torch": torch, "__name__": module})
+def ask(module, question="torch.cuda.is_available(), torch.cuda.device_count()"):
+    return eval(question, {"torch": torch, "__name__": module})
 
-    truth = ask("train", "train.py")
+
+def test_another_gpu_is_hidden_unless_it_is_the_target(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    owner, name, replacement = runtime._hidden_unless_target(torch.backends.mps, "mps")
+    question = "torch.backends.mps.is_available()"
+    with redirect_cuda("cpu"), monkeypatch.context() as patch:
+        patch.setattr(owner, name, replacement)
+        assert not ask("accelerate", question) and ask("torch.any", question)
+        patch.setattr(runtime.Target, "device", torch.device("mps"))
+        assert ask("accelerate", question)
+
+
+def test_whoever_loads_kernels_hears_the_truth():
+    truth = ask("train")
     with redirect_cuda("cpu"):
-        assert ask("train", "train.py")[0] is True
-        assert ask("timm", f"{sysconfig.get_path('purelib')}/timm.py")[0] is False
-        assert ask("sparse3d.any", "any.py") == ask("torch.any", "any.py") == truth
+        assert ask("train")[0] is ask("mmengine.device")[0] is True
+        assert ask("sparse3d.any") == ask("torch.any") == ask("xformers.ops") == truth
         x = sparse3d.SparseTensor.full((0, 0, 0, 1, 1, 1), (1, 2), 1.0).cuda()
         assert not x.feats.is_cuda and sparse3d.backend_name(x) != "triton"
 

@@ -81,6 +81,22 @@ def test_ranks_that_ask_for_nccl_share_their_gradients(python, tmp_path):
     script = """
         import os, sys, torch, torch.distributed as dist
 
+        def check_batch_norm(rank, rows, **options):
+            torch.manual_seed(0)
+            x, grad = torch.randn(2, 5, 3, 2).double() * 3 + 1
+            whole = torch.nn.BatchNorm1d(3, **options).double()
+            part = torch.nn.SyncBatchNorm(3, **options).double().cuda()
+            for layer in whole, part:
+                layer.weight.data.fill_(2), layer.bias.data.fill_(1)
+            model = torch.nn.parallel.DistributedDataParallel(part, [rank])
+            mine = x[rows].clone().requires_grad_()
+            (expected := whole(x.requires_grad_())).backward(grad)
+            (out := model(mine)).backward(grad[rows])
+            torch.testing.assert_close(
+                (out, mine.grad, part.weight.grad * 2, part.state_dict()),
+                (expected[rows], x.grad[rows], whole.weight.grad, whole.state_dict()),
+            )
+
         def work(rank):
             assert rank < torch.cuda.device_count()
             torch.cuda.set_device(rank)
@@ -88,6 +104,10 @@ def test_ranks_that_ask_for_nccl_share_their_gradients(python, tmp_path):
             layer = torch.nn.Linear(1, 1).cuda()
             model = torch.nn.parallel.DistributedDataParallel(layer, [rank], output_device=rank)
             model(torch.tensor([rank + 1.0], device=rank)).backward()
+            check_batch_norm(rank, slice(2, 5) if rank else slice(2))
+            check_batch_norm(rank, slice(5) if rank else slice(0), momentum=None)
+            alone = torch.nn.SyncBatchNorm(1, process_group=dist.new_subgroups(1)[0])
+            assert alone(torch.tensor([[0.0], [rank + 1]])).round().tolist() == [[-1], [1]]
             dist.barrier(device_ids=[torch.cuda.current_device()])
             os.write(1, f"{layer.weight.grad.item()} ".encode())
             dist.destroy_process_group()
