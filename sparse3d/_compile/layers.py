@@ -153,7 +153,7 @@ def merged(x: Self, other: SparseBase) -> Self | None:
             keeper = other
     _check_same_sites(x, other)
     extent = theirs.extent if ours.extent is None else ours.extent
-    if keeper is x and extent is ours.extent:
+    if keeper is x and (extent is None or ours.extent is not None):
         return x
     outputs = _copied(keeper._coordinates)
     outputs.extent = extent

@@ -10,7 +10,7 @@ from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from .._compile.site_operators import geometry_of, rule_named
 from . import products
-from .graph import BOOL, INT32, INT64, Graph, Value
+from .graph import BOOL, FLOAT, INT32, INT64, Graph, Value
 from .sites import Sites, neighbour_table, transposed_table
 
 OPERATORS = (
@@ -53,15 +53,12 @@ class Lowering:
         return self._standing_for(outputs.coords(), outputs)
 
     def with_unknown_rows(self, array: Value) -> Value:
-        """The model's inputs pass through this: first the features, then the coords."""
-        if array.dtype != INT32:
-            self._input_rows = array.rows()
+        """Both inputs of the file pass through this, so it checks the coords."""
+        if array.name != "coords":
             return array
-        batch = array.take(0, axis=1)
+        batch, rows = array.take(0, axis=1), Value(self.graph, "feats", FLOAT).rows()
         faults = {
-            "feats and coords must have the same number of rows.": ~(
-                batch.rows() == self._input_rows
-            ),
+            "feats and coords must have the same number of rows.": ~(batch.rows() == rows),
             "Batch indices must not be negative.": (batch < 0).any(),
             "Batch indices must be under 2^20.": (batch > MAX_SAMPLES - 1).any(),
         }

@@ -77,6 +77,21 @@ def test_a_declared_extent_and_batch_size_hold(strict):
         program(*cloud(9))
 
 
+def test_one_graph_serves_every_declared_grid():
+    down, up, pool = conv(3, 2), inverse(3, 2), s.SparseGlobalSumPool()
+    grow = transposed(2, 2)
+
+    def function(x):
+        y = down(x)
+        return pool(up(y) + x), grow(y).to_dense()
+
+    compiled = whole(function)
+    for call, (rows, side, batch) in enumerate([(40, 9, 5), (55, 12, 6)]):
+        x = s.SparseTensor(*cloud(rows, side=side, low=0), (batch,), spatial_shape=side)
+        with torch._dynamo.config.patch(error_on_recompile=call > 0), torch.no_grad():
+            assert_close(compiled(x), function(x))
+
+
 def test_a_result_leaves_the_graph_with_its_links_scale_and_samples(searches):
     before, up = conv(2, 2), inverse(2, 2)
     model = s.SparseSequential(conv(2, 2), conv(3))

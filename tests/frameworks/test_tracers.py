@@ -188,7 +188,7 @@ def check_follows(program, tracer):
 
 @each_tracer
 @pytest.mark.parametrize("name", UNTRACEABLE)
-def test_other_layers_are_refused_and_work_afterwards(name, tracer):
+def test_other_layers_are_followed_or_refused_and_work_afterwards(name, tracer):
     program = UNTRACEABLE[name]()
     if name in CHANGING_SITES and tracer in WITH_UNKNOWN_SIZES:
         return check_follows(program, tracer)
