@@ -217,3 +217,25 @@ def test_slivers_that_cross_too_many_lines_are_refused(fe, monkeypatch):
     sliver = np.array([[0, 1 - 1e-3, 0.5], [0, 1 + 1e-3, 0.5], [200, 1, 0.5]])
     with pytest.raises(ValueError, match="needs about 199 voxels"):
         fe.mesh_to_voxels(sliver, TRIANGLE["faces"], 200, (0, 200))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_only_the_part_of_a_triangle_within_the_grid_counts_toward_the_limit(fe, sign):
+    def cutting_the_corner(size):
+        """The plane x + y + z = 6.5, or its mirror image, within a far larger triangle."""
+        plane = 8 * size * (3 * np.eye(3) - 1) + 6.5 / 3
+        bounds = sorted((0, sign * size))
+        coords, dual, flags = voxels(fe, sign * plane, TRIANGLE["faces"], size, bounds)[:3]
+        return coords + bounds[0], dual, flags
+
+    expected, found = cutting_the_corner(16), cutting_the_corner(2**16)
+    assert len(expected[0]) > 30
+    assert_array_equal(found[0], expected[0])
+    assert_allclose(found[1], expected[1], atol=1e-5)
+    assert_array_equal(found[2], expected[2])
+
+
+def test_a_triangle_that_leaves_the_grid_is_refused_by_its_count_within(fe):
+    wide = np.array([[-9, -9, 0.5], [9, -9, 0.5], [0, 9, 0.5]])
+    with pytest.raises(ValueError, match="needs about 10,000,000,000 voxels"):
+        fe.mesh_to_voxels(wide, TRIANGLE["faces"], 100_001, (0, 1))

@@ -63,7 +63,7 @@ def dual_grid(
     from ..._backends.cpu.meshing.dual_vertices import place_dual_vertices
 
     counts = count_crossings(threads, positions, faces, sizes)
-    _check_count(counts.sum(), grid)  # Slivers can cross more lines than their area suggests.
+    _check_count(counts.sum(), grid)  # With slivers, and triangles that leave the grid.
     crossings = find_crossings(threads, positions, faces, sizes, counts)
     edges, order = HOST.sort(crossings.edges, 4 * math.prod(grid.sizes))
     crossings = Crossings(edges, crossings.depths[order], crossings.faces[order])
@@ -110,17 +110,15 @@ def _positions(points: np.ndarray, grid: MeshGrid) -> np.ndarray:
 
 
 def _expected_crossings(positions: np.ndarray, faces: np.ndarray, sizes: np.ndarray) -> float:
-    """The area of the triangles' shadows along the axes, or of their bounds within the grid."""
+    """The area of the shadows, along the axes, of the triangles that lie wholly in the grid."""
     if len(faces) * (sizes * sizes[[1, 2, 0]]).sum(dtype=float) <= MAX_CROSSINGS:
         return 0  # Nothing to refuse.
     total, columns = 0.0, np.ascontiguousarray(positions.T)
     for start in range(0, len(faces), HOST.chunk_rows):
         a, b, c = (columns.take(rows, 1) for rows in faces[start : start + HOST.chunk_rows].T)
         low, high = np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
-        spans = np.minimum(high, sizes[:, None]) - np.maximum(low, 0)
-        spans *= (spans >= 0).all(0)
-        shadows = np.abs(np.cross(b - a, c - a, axis=0)) / 2
-        total += np.minimum(shadows, spans[[1, 2, 0]] * spans[[2, 0, 1]]).sum()
+        is_within = ((low >= 0) & (high <= sizes[:, None])).all(0)
+        total += np.abs(np.cross(b - a, c - a, axis=0)).sum(where=is_within) / 2
     return total
 
 

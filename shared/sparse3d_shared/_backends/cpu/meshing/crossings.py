@@ -11,6 +11,8 @@ from ..threads import Threads
 from . import TASKS, Float64Array, mesh_kernel
 from .shapes import Vector, cell_of, corners_of
 
+RowEnd = tuple[float, float]  # The (u, depth) at which a row meets a triangle's side.
+
 
 class Crossings(NamedTuple):
     """Each crossing of a triangle by a voxel's edge."""
@@ -61,8 +63,8 @@ def _scan(
 
 
 @numba.njit
-def _at_row(low: Vector, high: Vector, v: int) -> tuple[float, float]:
-    """A side's (u, depth) at a row. Both triangles on it get the same bits, so no line slips by."""
+def _at_row(low: Vector, high: Vector, v: int) -> RowEnd:
+    """Both triangles on a side get the same bits, so no line slips by."""
     if v == high[1]:
         return high[0], high[2]
     rise, span = v - low[1], high[1] - low[1]
@@ -76,18 +78,48 @@ def _by_row(a: Vector, b: Vector, c: Vector) -> tuple[Vector, Vector, Vector]:
     return (a, b, c) if a[1] <= b[1] else (b, a, c)
 
 
+@numba.njit
+def _depth_at(left: RowEnd, right: RowEnd, i: int) -> float:
+    """Where line i + 1 crosses a row. Rounding keeps this monotonic in i."""
+    return left[1] + (i + 1 - left[0]) * (right[1] - left[1]) / (right[0] - left[0])
+
+
+@numba.njit
+def _side(left: RowEnd, right: RowEnd, i: int, size: int) -> int:
+    """-1 before a row enters the grid's depth, 0 within it, and 1 after it has left."""
+    depth = _depth_at(left, right, i)
+    side = int(depth >= size) - int(depth <= -1)
+    return side if right[1] >= left[1] else -side
+
+
+@numba.njit
+def _first_on(side: int, left: RowEnd, right: RowEnd, first: int, end: int, size: int) -> int:
+    """The first i of a range that is on that `_side`, or a later one."""
+    while first < end:
+        middle = (first + end) // 2
+        if _side(left, right, middle, size) < side:
+            first = middle + 1
+        else:
+            end = middle
+    return first
+
+
+@numba.njit
+def _crossed_lines(left: RowEnd, right: RowEnd, last: int, size: int) -> tuple[int, int]:
+    """The range of i at which a row is within the grid, found without visiting each."""
+    first, end = cell_of(left[0], 0, last), cell_of(right[0], 0, last)
+    if 0 <= left[1] <= size - 1 and 0 <= right[1] <= size - 1:
+        return first, end
+    return _first_on(0, left, right, first, end, size), _first_on(1, left, right, first, end, size)
+
+
 def _crossing_kernel(_: str) -> Any:
     def kernel(job: Any) -> None:
         worker = claim_worker(job)
         if worker < 0:
             return
         args = unpack(job, _Arguments, (), worker)
-        sizes, room, count, tasks = (
-            args.sizes,
-            len(args.edges),
-            len(args.faces) // 3,
-            len(args.slots),
-        )
+        sizes, count, tasks = args.sizes, len(args.faces) // 3, len(args.slots)
         pitches = sizes[1] * sizes[2], sizes[2], np.int64(1)
 
         task = claim_task(job)
@@ -106,16 +138,16 @@ def _crossing_kernel(_: str) -> Any:
                         left, right = _at_row(side[0], side[1], j + 1), _at_row(low, high, j + 1)
                         if left[0] > right[0]:
                             left, right = right, left
-                        width, climb = right[0] - left[0], right[1] - left[1]
-                        for i in range(cell_of(left[0], 0, last_u), cell_of(right[0], 0, last_u)):
-                            depth = left[1] + (i + 1 - left[0]) * climb / width
-                            if not -1 < depth < sizes[axis]:
-                                continue
-                            if slot < room:
-                                k = int(depth)
-                                key = i * pitches[u] + j * pitches[v] + k * pitches[axis]
-                                args.edges[slot], args.depths[slot] = 4 * key + axis, depth - k
-                                args.crossed_faces[slot] = face
+                        first, end = _crossed_lines(left, right, last_u, sizes[axis])
+                        if len(args.edges) == 0:
+                            slot += end - first
+                            continue
+                        for i in range(first, end):
+                            depth = _depth_at(left, right, i)
+                            k = int(depth)
+                            key = i * pitches[u] + j * pitches[v] + k * pitches[axis]
+                            args.edges[slot], args.depths[slot] = 4 * key + axis, depth - k
+                            args.crossed_faces[slot] = face
                             slot += 1
             args.slots[task] = slot
             task = finish_task(job)

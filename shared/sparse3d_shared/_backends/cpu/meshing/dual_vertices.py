@@ -165,7 +165,8 @@ def _add_shape(args: Any, slab: int, shape: int) -> None:
         z_first = cell_of(max(z_low - _SLACK, z_least), 0, line)
         z_last = cell_of(min(z_high + _SLACK, z_most), -1, line - 1)
         y_last = cell_of(min(y_high + _SLACK, y_most), -1, lines - 1)
-        for y in range(cell_of(max(y_low - _SLACK, y_least), 0, lines), y_last + 1):
+        y = cell_of(max(y_low - _SLACK, y_least), 0, lines)
+        while y <= y_last:
             start = (x * lines + y) * line
             row = _seek(keys, row, start + z_first)
             while keys[row] <= start + z_last:
@@ -177,6 +178,8 @@ def _add_shape(args: Any, slab: int, shape: int) -> None:
                 elif triangle_meets_cube(near_a, near_b, minus(c, corner)):
                     add_plane(args.sums, at, normal, near_a, 1.0)
                 row += 1
+            # Lines with no voxel are passed over: a huge triangle may span millions.
+            y = y + 1 if keys[row] < start + 2 * line else keys[row] // line - x * lines
 
 
 def _dual_kernel(_: str) -> Any:
