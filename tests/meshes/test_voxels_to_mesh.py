@@ -213,3 +213,18 @@ def test_fixed_voxels_compile_in_mlx():
     fe = front_end("mlx")
     call, operands = recorded_call(fe, "sheet_damaged")
     assert_array_equal(fe.xp.compile(call)(*operands)[1], RECORDED["sheet_damaged/out_faces"])
+
+
+@pytest.mark.filterwarnings("error:This mesh lies")
+def test_a_mesh_too_far_off_for_float32_gets_a_warning(fe):
+    vertices, faces = sheet(2)
+    far = vertices + np.array([0, 4e6, 0])
+    with pytest.warns(UserWarning, match=r"lies 4e\+06 from the origin"):
+        fe.voxels_to_mesh(*fe.mesh_to_voxels(far, faces, 8))
+    with pytest.warns(UserWarning, match="Move it to the origin"):
+        fe.fill_holes(far, faces)
+
+    coords, dual, *rest = fe.mesh_to_voxels(far, faces, 8)
+    fe.fill_holes(*fe.voxels_to_mesh(coords, fe.array(fe.numpy(dual), "float64"), *rest))
+    fe.fill_holes(np.float32(far), faces)  # Nothing more is lost.
+    fe.fill_holes(np.float64(vertices) + 1000, faces)

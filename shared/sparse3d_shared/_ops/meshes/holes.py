@@ -10,7 +10,9 @@ from ..._core.framework import Array, Framework
 from ..._core.plan_ops import HOST
 from ..._core.tracing import untraced
 from ..._geometry.row_maps import RowMap, offsets
-from .triangles import as_floats, checked_mesh, odd_edges, placed_like
+from .triangles import as_floats, checked_mesh, odd_edges, placed_like, warn_if_far_off
+
+_SAMPLED_FACES = 1000  # Enough to tell how large a mesh's faces are.
 
 
 class Boundary(NamedTuple):
@@ -79,10 +81,13 @@ def fill_holes(
     holes = (boundary or Boundary.of(corners, len(points))).shorter_than(max_perimeter, points)
     fans = np.column_stack([holes.edges[:, ::-1], len(points) + holes.loop_of_edge()])
     faces = framework.from_plan(np.concatenate([corners, fans], dtype=np.int32), like)
-    vertices, ops = as_floats(framework, vertices, like), framework.plan_ops(like)
+    floats, ops = as_floats(framework, vertices, like), framework.plan_ops(like)
+    if floats.itemsize < vertices.itemsize and len(corners):
+        sample = points[corners[:: 1 + len(corners) // _SAMPLED_FACES]]
+        warn_if_far_off(sample, np.ptp(sample, axis=1).max(1).mean() or np.inf)
     if len(fans) == 0:
-        return vertices, faces
+        return floats, faces
     # Each vertex of a loop ends two of its edges, so this is the mean of their midpoints.
     starts, ends = ops.adopt(offsets(HOST, 2 * holes.loop_sizes)), ops.adopt(holes.edges.ravel())
-    centres = reduce_rows("sum", RowMap(ops, starts, ends, len(points)).averaged(), vertices)
-    return framework.xp.concatenate([vertices, centres]), faces
+    centres = reduce_rows("sum", RowMap(ops, starts, ends, len(points)).averaged(), floats)
+    return framework.xp.concatenate([floats, centres]), faces

@@ -17,7 +17,7 @@ from ..._geometry.row_maps import RowMap
 from ..._geometry.sites import SiteSet
 from ..._tensors.coordinates import int32_coords
 from .grid import MeshGrid
-from .triangles import as_floats, check_triples, placed_like
+from .triangles import as_floats, check_triples, placed_like, warn_if_far_off
 
 # The voxels at a site and one step on. Tap 4x + 2y + z is the one at the offset (x, y, z).
 _BLOCK = KernelGeometry.strided(2, 1, 0)
@@ -53,6 +53,8 @@ def voxels_to_mesh(
     flags = _planned(framework, ops, intersected)
     quads = _quads(ops, backend_for(offsets).search, cells, flags, grid)
 
+    if offsets.itemsize == 4 and len(cells):
+        warn_if_far_off(grid.bounds, grid.voxel_size)
     lengths = np.array([grid.voxel_size, grid.origin], f"float{8 * offsets.itemsize}")
     voxel_size, origin = framework.from_plan(lengths, like)
     vertices = framework.astype(framework.from_plan(cells, like), offsets.dtype) + offsets

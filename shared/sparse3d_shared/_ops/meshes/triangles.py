@@ -1,5 +1,6 @@
 """A mesh's arrays, checked and on the host, and its edges."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from ..._core.checks import check_row_count
 from ..._core.framework import Array, Framework
 from ..._core.plan_ops import HOST
 from ..clouds import Clouds
+
+_FLOAT32_REACH = 2**20  # At this many lengths from the origin, its step is an eighth of one.
 
 
 def check_triples(framework: Framework, name: str, array: Any, kind: str) -> None:
@@ -42,6 +45,16 @@ def as_floats(framework: Framework, array: Any, like: Array) -> Array:
     if framework.is_floating(array):
         return framework.widened(array)
     return framework.astype(array, framework.xp.float32)
+
+
+def warn_if_far_off(positions: Any, detail: Any) -> None:
+    """For rows that float32 must tell apart to within `detail`, a length or one for each axis."""
+    if (np.abs(positions) > _FLOAT32_REACH * detail).any():
+        warnings.warn(
+            f"This mesh lies {np.abs(positions).max():.3g} from the origin, where its float32 "
+            f"vertices lose detail of size {np.min(detail):.3g}. Move it to the origin first.",
+            stacklevel=2,
+        )
 
 
 def checked_mesh(framework: Framework, vertices: Any, faces: Any) -> tuple[np.ndarray, np.ndarray]:
