@@ -106,6 +106,11 @@ def test_an_edit_after_the_forward_pass_reaches_no_gradient(fe, case):
 def test_a_training_loop_keeps_no_arrays(fe):
     rng, net, held = np.random.default_rng(0), fe.SparseUNet(2, 3, (4, 6)), []
     x = fe.sparse(rng.standard_normal((60, 2)), random_sites(rng, 60, (6, 6, 6)))
+    # MLX counts whole buffers, and its cache may serve an array with one of nearly twice the size,
+    # depending on which its worker thread has freed so far.
+    cache_limit = fe.xp.set_cache_limit(0)
+    fe.xp.clear_cache()
+    gc.collect()
     gc.disable()
     try:
         for _ in range(11):
@@ -115,8 +120,8 @@ def test_a_training_loop_keeps_no_arrays(fe):
             held.append(fe.xp.get_active_memory())
     finally:
         gc.enable()
-    # Readings go up and down by four bytes, so the least of several are compared.
-    assert 0 < min(held[6:]) <= min(held[1:6])
+        fe.xp.set_cache_limit(cache_limit)
+    assert held[1] > 0 and held[1:] == [held[1]] * 10
 
 
 def test_a_large_layer_copies_neither_its_weight_nor_its_input(fe):
