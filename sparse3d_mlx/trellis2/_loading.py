@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -84,10 +85,17 @@ def _read_weights(path: Path, model: Model) -> dict[str, mx.array]:
     stored = cast(dict[str, mx.array], mx.load(str(path)))
     if isinstance(model, MlxSparseStructureFlowModel):
         return {key: array for key, array in stored.items() if key not in _POSITION_BUFFERS}
-    # `mlx_save_weights` marks its files, whose kernels are in MLX's layout already.
-    if isinstance(model, MlxSparseStructureDecoder) and not is_ours(header):
+    if isinstance(model, MlxSparseStructureDecoder) and _has_channels_first(stored, header):
         return {
             key: mx.contiguous(mx.moveaxis(array, 1, -1)) if array.ndim == 5 else array
             for key, array in stored.items()
         }
     return stored
+
+
+def _has_channels_first(stored: dict[str, mx.array], header: Mapping[str, str]) -> bool:
+    """Whether the kernels are PyTorch's. With 3 inputs to each, only the file's writer tells."""
+    for array in stored.values():
+        if array.ndim == 5 and array.shape[1] != array.shape[4]:
+            return array.shape[4] == 3
+    return not is_ours(header)

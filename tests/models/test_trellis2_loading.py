@@ -83,6 +83,19 @@ def test_dense_kernels_that_we_saved_are_not_turned_again(load, tmp_path):
     assert_close(model(array("structure_decode/x")), "structure_decode/out")
 
 
+def test_dense_kernels_load_in_either_layout_whoever_wrote_them(load, tmp_path):
+    model, stem = load("structure_decoder"), tmp_path / "structure_decoder"
+    x, file = array("structure_decode/x"), f"{stem}.safetensors"
+    model.save_weights(file)
+    assert_close(mlx_load_model(stem)(x), "structure_decode/out")
+    # As `sparse3d.checkpoint.save_weights` writes TRELLIS.2's own class: marked, channels first.
+    mlx_save_weights(model, file)
+    mark = mx.load(file, return_metadata=True)[1]
+    state = {key: mx.array(each) for key, each in recorded_state("structure_decoder").items()}
+    mx.save_safetensors(file, state, mark)
+    assert_close(mlx_load_model(stem)(x), "structure_decode/out")
+
+
 def test_each_faulty_key_is_named(tmp_path):
     state = recorded_state("shape_flow")
     del state["blocks.1.modulation"]
