@@ -4,6 +4,7 @@ MLX's own activations are not used: they are compiled, which on a CPU needs a C+
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,22 @@ class Linear(nn.Linear):
     def __call__(self, x: mx.array) -> mx.array:
         return linear(x, self.weight, self.get("bias"))
 
+    def to_quantized(self, *args: Any, **kwargs: Any) -> Any:
+        """MLX's quantized layer, or this one if whole groups do not make up its input's width."""
+        try:
+            return super().to_quantized(*args, **kwargs)
+        except ValueError:
+            # A layer that every group size fits shows the default one, or a bad argument.
+            group_size = nn.Linear(128, 1).to_quantized(*args, **kwargs).group_size
+            if (width := self.weight.shape[1]) % group_size == 0:
+                raise
+        warnings.warn(
+            f"Linear layers with {width} inputs stay unquantized: that is not a multiple of the "
+            f"group size, {group_size}.",
+            stacklevel=2,
+        )
+        return self
+
 
 publish("sparse3d_mlx.inner", {"Linear": Linear})
 
@@ -71,7 +88,8 @@ class MlxSparseLinear(Linear, SparseLayer):
 
     def to_quantized(self, *args: Any, **kwargs: Any) -> Any:
         """What `mlx.nn.quantize` puts in this layer's place: MLX's own layer, on each row."""
-        layer = super().to_quantized(*args, **kwargs)
+        if (layer := super().to_quantized(*args, **kwargs)) is self:
+            return self
         layer.__class__ = QQLinear if isinstance(layer, nn.QQLinear) else QuantizedLinear
         layer.in_features, layer.out_features = self.in_features, self.out_features
         return layer

@@ -63,7 +63,7 @@ class Model(nn.Module):
 class UnquantizedLinear(MlxSparseLinear):
     """A model's first or last layer, or one that chooses sites. It casts its input to its dtype.
 
-    `mlx.nn.quantize` leaves it alone: it is small, and may be narrower than a quantization group.
+    `mlx.nn.quantize` leaves it alone: it is small, and its errors would reach every voxel.
     """
 
     def __call__(self, input: Any) -> Any:

@@ -93,6 +93,24 @@ def test_quantized(name, dtype):
     assert relative_error(model(x, *others), expected) < 0.04
 
 
+@pytest.mark.parametrize(
+    "name", ["shape_encoder", "texture_decoder", "plain_flow", "structure_flow"]
+)
+def test_layers_too_narrow_to_quantize_stay_as_they_are(load, name):
+    model, rounded, inputs = load(name), load(name), CALLS[name][0]()
+    with pytest.raises(ValueError, match="bits"):
+        nn.quantize(model, bits=7)
+    with pytest.warns(UserWarning, match="stay unquantized.* group size, 64"):
+        nn.quantize(model)
+    quantized = {p for p, layer in model.named_modules() if isinstance(layer, nn.QuantizedLinear)}
+    for path, layer in rounded.named_modules():
+        if isinstance(layer, nn.Linear) and "." in path and layer.weight.shape[1] % 64 == 0:
+            layer.weight = mx.dequantize(*mx.quantize(layer.weight))
+            quantized.remove(path)
+    assert not quantized
+    assert_close(model(*inputs), rounded(*inputs))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_wide_block_gives_the_same_results_and_gradients_in_eval_mode(dtype):
     block, dtype = disturbed(trellis2.MlxSparseConvNeXtBlock3d(64)), getattr(mx, dtype)
@@ -195,6 +213,10 @@ def test_the_manuals_pipeline(tmp_path):
     assert len(mesh.faces) > 0 and colours.shape == (1, 6)
     # Each voxel's vertex is within the margin of it.
     assert_close((mesh.vertices[: colours.N] + 0.5) * 16, colours.coords[:, 1:] + 0.5, 1)
+
+    exec(page.split("```python\n")[2].split("```")[0], namespace)
+    centres = trellis2.MlxMesh((colours.coords[:, 1:] + 0.5) / 16 - 0.5, mesh.faces)
+    assert_close(namespace["vertex_attrs"](centres, colours, 16), colours)
 
 
 def test_each_form_of_conditioning(load):
