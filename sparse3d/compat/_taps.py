@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from sparse3d_shared._core.checks import dtype_mismatch
+from sparse3d_shared._core.listening import report_unbounded
 from sparse3d_shared._geometry.neighbours import NeighbourMap
 
 from .._arrays.framework import TORCH
@@ -25,6 +26,8 @@ def multiply_taps(
 
     `order` gives the kernel's tap for each of the map's, where they differ. That costs a copy.
     """
+    if not TORCH.is_tracing():
+        report_unbounded("convolves through an adapter that does not report its reach")
     feats, kernel, bias = autocast_operands(feats, kernel, bias)
     _check_operands(feats, kernel, bias, neighbours)
     if order is not None:

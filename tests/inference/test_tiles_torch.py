@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sparse3d.compat import spconv
+from sparse3d.compat import minkowski, spconv
 from support.frontends import front_end
 from support.processes import ROOT
 from support.ranks.launching import torchrun
@@ -74,6 +74,18 @@ def test_a_model_written_for_spconv():
         return fe.SparseTensor(out.features, out.indices, spatial_shape=out.spatial_shape)
 
     check_tiles(fe, run, scene(fe, terrain(41, low=0), spatial_shape=(41, 41, 9)), 900)
+
+
+def test_a_model_written_for_minkowski_engine_needs_a_halo():
+    layer = minkowski.MinkowskiConvolution(4, 4, kernel_size=3, dimension=3)
+
+    def run(m, x):
+        return m.conv(minkowski.SparseTensor(x.feats, x.coords)).F
+
+    model, x = module(fe, run, conv=layer), scene(fe, terrain(20))
+    with pytest.raises(ValueError, match=r"Layer 'conv' \(MinkowskiConvolution\) convolves"):
+        fe.apply_in_tiles(model, x, 300)
+    check_tiles(fe, model, x, 300, halo=1)
 
 
 @pytest.mark.slow
