@@ -95,10 +95,10 @@ def test_a_key_alone_keeps_its_sites_and_their_coarser_ones():
     manager = x.coordinate_manager
     key, _ = manager.insert_and_map(torch.tensor([[0, 5], [0, 4], [0, 2]]))
     coarse = manager.stride(key, 2).get_key()
-    assert manager.get_coordinates(ME.CoordinateMapKey(*coarse)).tolist() == [[0, 2], [0, 4]]
+    assert manager.get_coordinates(ME.CoordinateMapKey(*coarse)).tolist() == [[0, 4], [0, 2]]
     assert [each.tolist() for each in manager.stride_map(key, manager.stride(key, 2))] == [
         [0, 1, 2],
-        [1, 1, 0],
+        [0, 0, 1],
     ]
     union = ME.CoordinateMapKey(2)
     maps = manager.union_map([key, x.coordinate_map_key], union)
@@ -268,6 +268,8 @@ BAD = {
     "has dimension 2": lambda x: ME.MinkowskiAvgPooling(2, dimension=2)(x),
     "dimension must be an int": lambda x: ME.MinkowskiConvolution(2, 2, 3),
     "kernel_size must be from 1": lambda x: conv(2, 2),
+    "has 4913 taps": lambda x: conv(2, 2, 17)(x),
+    "in up to 4913 windows": lambda x: ME.MinkowskiAvgPooling(17, dimension=3)(x),
     "must divide": lambda x: ME.MinkowskiPoolingTranspose(2, 2, dimension=3)(x),
     "custom or hybrid": lambda x: ME.KernelGenerator(3, axis_types=[0, 0, 1], dimension=3),
     "odd kernel_size": lambda x: ME.KernelGenerator(2, region_type=1, dimension=3),
@@ -325,3 +327,53 @@ def test_a_tensor_rebuilt_from_its_coordinates_still_slices():
     )
     x = field.sparse()
     assert ME.SparseTensor(x.F, x.C).slice(field).F.tolist() == [[2.5], [2], [2.5]]
+
+
+def test_the_inner_manager_lists_the_keys_at_a_stride():
+    x = scene()
+    kept = ME.MinkowskiPruning()(x, x.F[:, 0] > 0)
+    ME.MinkowskiMaxPooling(2, 2, dimension=3)(x)
+    keys = x.coordinate_manager._manager.get_coordinate_map_keys([1, 1, 1])
+    assert keys == [x.coordinate_map_key, kept.coordinate_map_key]
+    assert keys[1] == ME.CoordinateMapKey([1, 1, 1], "pruned")
+
+
+def test_a_manager_voxelises_a_field_and_gives_the_maps():
+    field = ME.TensorField(torch.ones(3, 1), torch.tensor([[0, 2.5], [0, -0.5], [0, 3.5]]))
+    manager = field.coordinate_manager
+    key, maps = manager.field_to_sparse_insert_and_map(field.coordinate_field_map_key, [2])
+    assert manager.get_coordinates(key).tolist() == [[0, 2], [0, -2]]
+    assert [each.tolist() for each in maps] == [[0, 1], [0, 1, 0]]
+
+
+def test_a_model_may_pass_an_inverse_mapping_on_to_its_output():
+    x = on_a_line((0, 4, 1), (0, 2, 2), (0, 4, 3))
+    y = ME.relu(x)
+    y.inverse_mapping = x.inverse_mapping
+    assert y.slice(y).F.flatten().tolist() == [1, 2, 1]
+
+
+def test_the_base_of_pooling_takes_its_mode_as_an_argument():
+    layer = ME.MinkowskiPoolingBase(2, 2, 1, None, False, ME.PoolingMode.LOCAL_MAX_POOLING, 1)
+    assert layer(on_a_line((0, 0, 1), (0, 1, 5))).F.tolist() == [[5]]
+
+
+def test_squeeze_and_excitation_gates_each_sample():
+    install("minkowski")
+    layer = importlib.import_module("MinkowskiEngine.modules.senet_block").SELayer(2, 2)
+    x, state = scene(), layer.state_dict()
+    for feats, gated in zip(x.decomposed_features, layer(x).decomposed_features, strict=True):
+        hidden = (state["fc.0.linear.weight"] @ feats.mean(0) + state["fc.0.linear.bias"]).relu()
+        gate = (state["fc.2.linear.weight"] @ hidden + state["fc.2.linear.bias"]).sigmoid()
+        torch.testing.assert_close(gated, feats * gate)
+
+
+def test_a_summary_counts_parameters_and_leaves_no_hooks(capsys):
+    install("minkowski")
+    summary = importlib.import_module("MinkowskiEngine").utils.summary
+    model = nn.Sequential(ME.MinkowskiConvolution(2, 3, 3, dimension=3), ME.MinkowskiLinear(3, 1))
+    model[1].requires_grad_(False)
+    assert summary(model, scene()) == (166, 162)
+    assert "[60, 3] 162" in " ".join(capsys.readouterr().out.split())
+    model(scene())
+    assert not capsys.readouterr().out

@@ -90,7 +90,7 @@ def test_convolutions_and_their_gradients_follow_the_rule(scene, transposed, exp
         sites = reached(x, generator, wanted if transposed else tensor_stride)
         assert set(rows(y)) == {each for each in sites if transposed or cell(each, wanted) == each}
     elif max(stride) > 1:
-        assert set(rows(y)) == {cell(site, wanted) for site in rows(x)}
+        assert list(rows(y)) == list(dict.fromkeys(cell(site, wanted) for site in rows(x)))
     assert target is not None or y.tensor_stride == wanted.tolist()
     assert len(rows(y)) == len(y)
 
@@ -129,6 +129,20 @@ def test_pooling_follows_the_rule(scene, name):
         else:
             expected = window.sum(0) / (max(len(window), 1) if name == "AvgPooling" else 1)
         torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("count", [0, 200])
+@pytest.mark.parametrize("size, stride, tensor_stride", [(17, 8, 1), (33, 16, 2)])
+def test_pooling_windows_may_exceed_the_limit_on_taps(size, stride, tensor_stride, count):
+    cells = torch.from_numpy(np.random.default_rng(0).integers(-30, 30, (2, count, 3)))
+    coords = ME.batched_coordinates(list(cells * tensor_stride))
+    x = ME.SparseTensor(torch.randn(2 * count, 2).double(), coords, tensor_stride)
+    y = ME.MinkowskiAvgPooling(size, stride, dimension=3)(x)
+    apart = (y.C[:, None] - x.C).abs()
+    inside = ((apart[..., 0] == 0) & (apart <= size // 2 * tensor_stride).all(2)).double()
+    torch.testing.assert_close(y.F, inside @ x.F / inside.sum(1, keepdim=True).clamp(min=1))
+    back = ME.MinkowskiPoolingTranspose(size, stride, dimension=3)(y)
+    torch.testing.assert_close(back.F, inside.T @ y.F)
 
 
 @given(scenes(4))
@@ -181,3 +195,36 @@ def test_generated_children_are_listed_parent_by_parent():
     y = ME.MinkowskiGenerativeConvolutionTranspose(1, 1, 2, 2, dimension=2)(x)
     children = [[0, 0], [1, 0], [0, 1], [1, 1]]
     assert y.C.tolist() == [[0, parent + a, b] for parent in (4, 0) for a, b in children]
+
+
+def test_a_cross_generates_in_the_order_of_its_taps():
+    x = ME.SparseTensor(torch.ones(1, 1), torch.tensor([[0, 0, 0]]), 3)
+    cross = ME.KernelGenerator(3, 3, region_type=ME.RegionType.HYPER_CROSS, dimension=2)
+    layer = ME.MinkowskiGenerativeConvolutionTranspose(1, 1, kernel_generator=cross, dimension=2)
+    assert layer(x).C[:, 1:].tolist() == [[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]]
+
+
+def test_an_octrees_encoder_and_decoder_list_each_level_alike():
+    """Codecs sort a cloud in Morton order, and then match the two sides by row."""
+    cells = torch.randint(-8, 8, (300, 3), generator=torch.Generator().manual_seed(0)).unique(dim=0)
+    bits = torch.arange(4)[:, None]
+    codes = (((cells[:, None] + 8) >> bits & 1) << (3 * bits + torch.arange(3))).sum((1, 2))
+    coords = ME.batched_coordinates([cells[codes.argsort()]])
+    fold = ME.MinkowskiConvolution(1, 8, 2, 2, dimension=3).requires_grad_(False)
+    fold.kernel.copy_(torch.eye(8)[:, None])
+    unfold = ME.MinkowskiGenerativeConvolutionTranspose(8, 1, 2, 2, dimension=3)
+    for stride in (1, 2, 4):
+        occupancy = fold(ME.SparseTensor(torch.ones(len(coords), 1), coords, stride))
+        assert torch.equal(unfold(occupancy).C[occupancy.F.flatten() == 1], coords)
+        coords = occupancy.C
+
+
+@pytest.mark.parametrize("scaled, batch", [(19.999998, 20), (0.5, 1), (2.5, 3), (1.4, 1)])
+def test_a_points_batch_index_is_rounded(scaled, batch):
+    points = torch.tensor([[-1e-6, 0.0], [scaled, 0.0]])
+    field = ME.TensorField(torch.tensor([[1.0], [3.0]]), points)
+    x = field.sparse()
+    assert x.C.tolist() == [[0, 0], [batch, 0]]
+    pooled = ME.MinkowskiGlobalMaxPooling()(field)
+    for each in (x.slice(field), x.interpolate(field), pooled):
+        assert torch.equal(each.F, field.F)

@@ -29,6 +29,7 @@ from .manager import CoordinateManager
 from .rows import Tensor
 from .shelves import Family, Shelf
 from .site_lists import restore_point_list, restore_site_list
+from .summary import summary
 from .tensors import SparseTensor, TensorField
 from .windowed import MinkowskiModuleBase, _get_coordinate_map_key
 
@@ -117,6 +118,7 @@ _UTILS = {
         quantization.sparse_quantize,
         quantization.unique_coordinate_map,
     ),
+    "summary": named(summary),
 }
 _BLOCKS = named(blocks.BasicBlock, blocks.Bottleneck)
 # Projects import these in files that their published models never use.
@@ -125,7 +127,7 @@ _TOP_LEVEL = union([_COMPILED, *_FILES.values()])
 
 # Functions too: a model may keep one, and a spawned DataLoader worker is sent its `collate_fn`.
 PICKLED = union([_TOP_LEVEL, *_UTILS.values(), _BLOCKS, pointwise.FUNCTIONAL]) | named(
-    Family, Shelf, restore_point_list, restore_site_list, operations._sum
+    Family, Shelf, restore_point_list, restore_site_list, operations._sum, blocks.SELayer
 )
 del PICKLED["set_memory_manager_backend"]
 publish("sparse3d.compat.minkowski", PICKLED)
@@ -143,6 +145,9 @@ def modules() -> Modules:
     del top_level["Tensor"]  # A star import must not hide PyTorch's.
     package = files | under("utils", _UTILS | {"": union(_UTILS.values())})
     package |= {"": top_level, "modules": {}, "modules.resnet_block": _BLOCKS}
+    # MinkowskiEngine's two blocks here can be imported, but not built.
+    broken = unavailable("MinkowskiEngine.modules.senet_block", "SEBasicBlock", "SEBottleneck")
+    package["modules.senet_block"] = _BLOCKS | named(blocks.SELayer) | broken
     backend = under("MinkowskiEngineBackend", {"": {}, "_C": _COMPILED})
     # It puts its folder on the path, so its files are top-level modules too.
     return under("MinkowskiEngine", package) | backend | files

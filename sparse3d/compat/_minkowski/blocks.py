@@ -1,10 +1,11 @@
-"""The base of networks, and ResNet's two blocks."""
+"""The base of networks, ResNet's two blocks, and squeeze-and-excitation."""
 
 from torch import nn
 
 from .convolution import MinkowskiConvolution
 from .norms import MinkowskiBatchNorm
-from .pointwise import NONLINEARITIES
+from .pointwise import NONLINEARITIES, MinkowskiLinear
+from .pooling import MinkowskiBroadcastMultiplication, MinkowskiGlobalPooling
 from .tensors import SparseTensor
 
 _Settings = tuple[int, int, int, int, int]  # Channels in and out, size, stride and dilation.
@@ -68,3 +69,19 @@ class Bottleneck(_Residual):
             (width, width, 3, stride, dilation),
             (width, width * self.expansion, 1, 1, 1),
         ]
+
+
+class SELayer(nn.Module):
+    """Scales each channel by a gate that the child `fc` computes from the sample's mean."""
+
+    def __init__(self, channel: int, reduction: int = 16, D: int = -1) -> None:
+        super().__init__()
+        hidden = channel // reduction
+        squeeze = MinkowskiLinear(channel, hidden), NONLINEARITIES["MinkowskiReLU"]()
+        excite = MinkowskiLinear(hidden, channel), NONLINEARITIES["MinkowskiSigmoid"]()
+        self.fc = nn.Sequential(*squeeze, *excite)
+        self.pooling = MinkowskiGlobalPooling()
+        self.broadcast_mul = MinkowskiBroadcastMultiplication()
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return self.broadcast_mul(x, self.fc(self.pooling(x)))

@@ -41,6 +41,16 @@ class Window(NamedTuple):
         """Whether pooling takes the cell that holds each input, in place of a centred window."""
         return self.size == self.stride
 
+    @property
+    def taps(self) -> int:
+        return tap_count(self.size, self.is_cross)
+
+    def check_taps(self) -> None:
+        if self.taps > MAX_TAPS:
+            raise ValueError(
+                f"kernel_size {self.size} has {self.taps} taps; the limit is {MAX_TAPS}."
+            )
+
 
 class KernelGenerator:
     """A kernel's size, stride, dilation and region. It overrides those of the layer it is given."""
@@ -73,7 +83,7 @@ class KernelGenerator:
         self.axis_types = axis_types
         self.expand_coordinates = expand_coordinates
         window = window_of(self)
-        self.kernel_volume = tap_count(window.size, window.is_cross)
+        self.kernel_volume = window.taps
         self.requires_strided_coordinates = max(window.stride) == 1  # Misnamed there too.
 
     def get_kernel(
@@ -132,8 +142,6 @@ def geometry_of(window: Window, step: Sizes, read_unit: Sizes, unit: Sizes) -> K
 
     The axes are reversed, as in a `SiteList`. `read_unit` must divide the other two.
     """
-    if (taps := tap_count(window.size, window.is_cross)) > MAX_TAPS:
-        raise ValueError(f"kernel_size {window.size} has {taps} taps; the limit is {MAX_TAPS}.")
     axes = []
     for size, dilation, apart, fine, coarse in zip(
         window.size, window.dilation, step, read_unit, unit, strict=True

@@ -18,7 +18,7 @@ from .keys import CoordinateMapKey
 from .maps import from_cells, interpolation_rows, neighbours, row_pairs, weighted_pairs
 from .options import MinkowskiAlgorithm, RegionType
 from .shelves import Shelf
-from .site_lists import Numbering, Place, PointList, SiteList
+from .site_lists import Numbering, Place, PointList, SiteList, floored
 
 Key = CoordinateMapKey
 
@@ -48,14 +48,23 @@ class CoordinateManager:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"sparse3d does not provide MinkowskiEngine.CoordinateManager.{name}.")
 
+    @property
+    def _manager(self) -> "CoordinateManager":
+        """In MinkowskiEngine, the compiled manager inside this one, which models reach into."""
+        return self
+
     def insert_and_map(
         self, coordinates: torch.Tensor, tensor_stride: Any = 1, string_id: str = ""
     ) -> tuple[Key, tuple[torch.Tensor, torch.Tensor]]:
         """A new list's key, with each site's first row and each row's site."""
-        key, numbering = self._insert(coordinates, tensor_stride, string_id)
-        sites = self._sites[key]
-        firsts, inverse = numbering or (sites.ops.arange(len(sites)), sites.ops.arange(len(sites)))
-        return key, (sites.place.tensor(firsts), sites.place.tensor(inverse))
+        return self._with_maps(*self._insert(coordinates, tensor_stride, string_id))
+
+    def field_to_sparse_insert_and_map(
+        self, field_map_key: Key, sparse_tensor_stride: Any, sparse_tensor_string_id: str = ""
+    ) -> tuple[Key, tuple[torch.Tensor, torch.Tensor]]:
+        """The same for the cells that hold a field's points."""
+        settings = sparse_tensor_stride, sparse_tensor_string_id
+        return self._with_maps(*self._insert_points(self._fields[field_map_key], *settings))
 
     @untraced
     def insert_field(
@@ -88,6 +97,10 @@ class CoordinateManager:
 
     def size(self, coordinate_map_key: Key) -> int:
         return len(self._sites[coordinate_map_key])
+
+    def get_coordinate_map_keys(self, tensor_stride: Any) -> list[Key]:
+        """The keys of the site lists at this stride, sorted by name."""
+        return self._sites.keys_at(sizes_of("tensor_stride", tensor_stride, self.D, 0))
 
     def get_coordinates(self, coords_key_or_tensor_strides: Any) -> torch.Tensor:
         return self._list_at(self._sites, coords_key_or_tensor_strides).coordinates()
@@ -193,12 +206,25 @@ class CoordinateManager:
         # The unnamed list of stride 0 is global pooling's.
         return self._sites.add(sites, name, is_fresh=not name and not any(stride)), numbering
 
+    def _insert_points(
+        self, points: PointList, tensor_stride: Any, name: str = ""
+    ) -> tuple[Key, Numbering | None]:
+        stride = sizes_of("tensor_stride", tensor_stride, self.D)
+        cells = floored(points.place, points.cells(), stride)
+        return self._insert_cells(points.place, cells, stride, name)
+
+    def _with_maps(
+        self, key: Key, numbering: Numbering | None
+    ) -> tuple[Key, tuple[torch.Tensor, torch.Tensor]]:
+        sites = self._sites[key]
+        firsts, inverse = numbering or (sites.ops.arange(len(sites)), sites.ops.arange(len(sites)))
+        return key, (sites.place.tensor(firsts), sites.place.tensor(inverse))
+
     def _list_at(self, shelf: Shelf[Any], key_or_stride: Any) -> Any:
         if isinstance(key_or_stride, Key):
             return shelf[key_or_stride]
         stride = sizes_of("tensor_stride", key_or_stride, self.D, 0)
-        keys = [key for key in shelf if shelf[key].stride == stride]
-        return shelf[shelf.find(stride, "") or (keys[0] if keys else Key(stride, ""))]
+        return shelf[next(iter(shelf.keys_at(stride)), Key(stride, ""))]
 
     def _strided(self, key: Key, steps: Sizes, name: str = "") -> Key:
         if max(steps) == 1 and not name:

@@ -4,30 +4,44 @@ import operator
 
 import torch
 
-from sparse3d_shared._core.checks import MAX_AXES
+from sparse3d_shared._core.checks import INT32_MAX, MAX_AXES, MAX_TAPS
 from sparse3d_shared._core.plan_ops import PlanArray, PlanOps
-from sparse3d_shared._geometry.neighbours import NeighbourMap, search_sorted
+from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
+from sparse3d_shared._geometry.neighbours import (
+    ListedTable,
+    NeighbourMap,
+    NeighbourTable,
+    search_sorted,
+)
 from sparse3d_shared._geometry.row_maps import RowMap, offsets
+from sparse3d_shared._geometry.sites import SiteSet
 from sparse3d_shared._ops.corners import Corners
 
 from ..._arrays.framework import TORCH
 from ..._autograd.row_reduce import reduce_rows
 from ..._backends import backend_for
 from .kernels import Window, geometry_of
-from .site_lists import PointList, SiteList, floored
+from .site_lists import PointList, SiteList, floored, with_whole_batches
+
+
+def _sides(
+    inputs: SiteList, outputs: SiteList, window: Window, transposed: bool
+) -> tuple[SiteSet, SiteSet, KernelGeometry]:
+    """The sites that the window reads, whose tensor stride spaces its taps, and their readers."""
+    read, readers = (outputs, inputs) if transposed else (inputs, outputs)
+    if read is not readers and any(map(operator.mod, readers.unit, read.unit)):
+        read = read.in_finest_units
+    return read.sites, readers.sites, geometry_of(window, read.stride, read.unit, readers.unit)
 
 
 def neighbours(
     inputs: SiteList, outputs: SiteList, window: Window, transposed: bool, like: torch.Tensor
 ) -> NeighbourMap:
     """A layer's map, searched by the backend of `like`."""
-    # The taps step by the tensor stride of the side that the window reads.
-    read, readers = (outputs, inputs) if transposed else (inputs, outputs)
-    if read is not readers and any(map(operator.mod, readers.unit, read.unit)):
-        read = read.in_finest_units
-    geometry = geometry_of(window, read.stride, read.unit, readers.unit)
+    window.check_taps()
+    read, readers, geometry = _sides(inputs, outputs, window, transposed)
     search = backend_for(like).search if len(window.size) <= MAX_AXES else search_sorted
-    forward = read.sites.map_onto(readers.sites, geometry, False, search)
+    forward = read.map_onto(readers, geometry, False, search)
     return forward.reversed() if transposed else forward
 
 
@@ -53,8 +67,25 @@ def pooling_rows(
         if transposed:
             return from_cells(outputs, inputs)
         return from_cells(inputs, outputs).transposed()
-    rows = RowMap.of_table(neighbours(inputs, outputs, window, transposed, like).table)
+    if window.taps <= MAX_TAPS or window.is_cross:
+        table = neighbours(inputs, outputs, window, transposed, like).table
+    else:
+        table = _wide_table(*_sides(inputs, outputs, window, transposed))
+    rows = RowMap.of_table(table)
     return rows.transposed() if transposed else rows
+
+
+def _wide_table(read: SiteSet, readers: SiteSet, geometry: KernelGeometry) -> NeighbourTable:
+    """Pooling has no weights, so its cost depends on how far windows overlap, not on their taps."""
+    if geometry.most_readers > MAX_TAPS or geometry.taps > INT32_MAX:
+        raise ValueError(
+            f"A pooling window of {geometry.taps} taps puts a site in up to "
+            f"{geometry.most_readers} windows; the limits are 2^31 taps and {MAX_TAPS} windows. "
+            "Use a smaller kernel_size or a larger stride."
+        )
+    return read.cache_with(readers).get_or_build(
+        ("listed", geometry), lambda: ListedTable(read.index, readers.index, geometry)
+    )
 
 
 def merging_rows(ops: PlanOps, site_of_row: PlanArray, site_count: int) -> RowMap:
@@ -83,13 +114,13 @@ def interpolation_rows(sites: SiteList, queries: torch.Tensor) -> RowMap:
         aligned = SiteList.of(sites.place, sites.cells()[kept], sites.stride)
         rows = interpolation_rows(aligned, queries)
         return RowMap(ops, rows.starts, kept[rows.sources], len(sites), rows.weights)
-    values = ops.astype(sites.place.plan(TORCH.widened(queries)), "float64")
+    values = ops.astype(sites.place.plan(with_whole_batches(TORCH.widened(queries))), "float64")
     if not bool(ops.xp.isfinite(values).all()):
         raise ValueError("The query coordinates must be finite, but hold a NaN or an infinity.")
     scaled = values / sites.place.row(1, sites.stride)
     # `Corners` holds a voxel's value at its centre.
     positions = scaled[:, list(range(width - 1, 0, -1))] + 0.5
-    samples = ops.astype(ops.xp.round(values[:, 0]), "int64")
+    samples = ops.astype(values[:, 0], "int64")
     return Corners(sites.sites.index, samples, positions, True, False).row_map()
 
 

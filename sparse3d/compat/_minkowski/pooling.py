@@ -21,19 +21,20 @@ def _reduction(mode: PoolingMode) -> str:
 class MinkowskiPoolingBase(Windowed):
     """Pooling over a convolution's windows, or over whole cells if the size equals the stride."""
 
-    pooling_mode = PoolingMode.LOCAL_AVG_POOLING
-
     def __init__(
         self,
-        kernel_size: Any = -1,
+        kernel_size: Any,
         stride: Any = 1,
         dilation: Any = 1,
         kernel_generator: KernelGenerator | None = None,
-        dimension: Any = None,
+        is_transpose: bool = False,
+        pooling_mode: PoolingMode = PoolingMode.LOCAL_AVG_POOLING,
+        dimension: Any = -1,
     ) -> None:
         super().__init__()
         generator = generator_for(kernel_generator, kernel_size, stride, dilation, dimension)
         self.kernel_generator, self.dimension = generator, dimension
+        self.is_transpose, self.pooling_mode = is_transpose, PoolingMode(pooling_mode)
 
     @untraced
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
@@ -48,21 +49,36 @@ class MinkowskiPoolingBase(Windowed):
         return attached(feats, key, input._manager)
 
 
-class MinkowskiAvgPooling(MinkowskiPoolingBase):
+class _Pooling(MinkowskiPoolingBase):
+    def __init__(
+        self,
+        kernel_size: Any = -1,
+        stride: Any = 1,
+        dilation: Any = 1,
+        kernel_generator: KernelGenerator | None = None,
+        dimension: int | None = None,
+    ) -> None:
+        sizes = kernel_size, stride, dilation
+        super().__init__(*sizes, kernel_generator, self.is_transpose, self.pooling_mode, dimension)
+
+
+class MinkowskiAvgPooling(_Pooling):
     """The mean of the inputs that are present."""
 
+    pooling_mode = PoolingMode.LOCAL_AVG_POOLING
 
-class MinkowskiSumPooling(MinkowskiPoolingBase):
+
+class MinkowskiSumPooling(_Pooling):
     pooling_mode = PoolingMode.LOCAL_SUM_POOLING
 
 
-class MinkowskiMaxPooling(MinkowskiPoolingBase):
+class MinkowskiMaxPooling(_Pooling):
     """An empty window gives the most negative number."""
 
     pooling_mode = PoolingMode.LOCAL_MAX_POOLING
 
 
-class MinkowskiPoolingTranspose(MinkowskiPoolingBase):
+class MinkowskiPoolingTranspose(_Pooling):
     """The adjoint of sum pooling, onto a transposed convolution's sites."""
 
     is_transpose = True

@@ -50,6 +50,10 @@ class Shelf(Generic[Listed]):
             return None
         return CoordinateMapKey._in_family(stride, name, family)
 
+    def keys_at(self, stride: Sizes) -> list[CoordinateMapKey]:
+        keys = (key for key in self if self[key].stride == stride)
+        return sorted(keys, key=CoordinateMapKey.get_key)
+
     def add(self, listed: Listed, name: str, is_fresh: bool = False) -> CoordinateMapKey:
         """Keep a list under `name`; under a made-up one if that is taken, or if it `is_fresh`."""
         family = self._family(name)

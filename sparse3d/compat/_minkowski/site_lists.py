@@ -14,11 +14,11 @@ from sparse3d_shared._core.plan_ops import HOST, PlanArray, PlanOps
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 from sparse3d_shared._geometry.keys import check_int32_range
 from sparse3d_shared._geometry.merges import Merge, merge_if_repeated
-from sparse3d_shared._geometry.site_rules import Flooring, Spreading
+from sparse3d_shared._geometry.site_rules import Spreading
 from sparse3d_shared._geometry.sites import SiteSet
 
 from ..._arrays.framework import TORCH
-from .kernels import Window, geometry_of
+from .kernels import Window, geometry_of, tap_order
 
 Numbering = tuple[PlanArray, PlanArray]  # Each site's first row, and each row's site.
 
@@ -60,6 +60,11 @@ def flipped(ops: PlanOps, coords: PlanArray) -> PlanArray:
     """A copy with the axes after the batch column reversed."""
     columns = [0, *range(coords.shape[1] - 1, 0, -1)]
     return ops.xp.stack([coords[:, column] for column in columns], 1)
+
+
+def with_whole_batches(points: torch.Tensor) -> torch.Tensor:
+    """The batch column rounded, not floored: models scale it along with the axes."""
+    return torch.cat([(points[:, :1] + 0.5).floor(), points[:, 1:]], 1)
 
 
 def first_appearances(merge: Merge) -> Numbering:
@@ -148,29 +153,35 @@ class SiteList:
         return SiteList(self.place, sites, self.stride, (1,) * len(self.unit))
 
     def coarsened(self, stride: Sizes) -> "SiteList":
-        """The cells of this larger tensor stride that hold a site."""
+        """The cells of this larger tensor stride that hold a site, in order of first appearance.
+
+        The GPU keeps one row of each cell, in place. Codecs rely on Morton order surviving that.
+        """
         if 0 in stride:
             raise _no_stride("A strided layer")
         ratios = tuple(map(operator.floordiv, stride, self.unit))[::-1]
-        ones = (1,) * len(ratios)
-        rule = Flooring(KernelGeometry(ones, ratios, (0,) * len(ratios), ones))
-        return SiteList(self.place, self.sites.child(rule), stride, stride)
+        cells = self.sites.coords // self.place.row(1, ratios)
+        firsts, _ = first_appearances(Merge(self.ops, cells))
+        return SiteList(self.place, SiteSet(self.ops, self.ops.take(cells, firsts)), stride, stride)
 
     def spread(self, window: Window, step: Sizes) -> "SiteList":
         """Every site plus every offset of the window, at the tensor stride `step` of its taps."""
         if 0 in step:
             raise _no_stride("A layer that generates sites")
+        window.check_taps()
         unit = step if self.unit == self.stride else self.unit
         geometry = geometry_of(window, step, unit, self.unit)
         if geometry.is_disjoint and len(self):
-            sites = SiteSet(self.ops, self._windows(geometry))
+            sites = SiteSet(self.ops, self._windows(geometry, tap_order(window)))
         else:
             sites = self.sites.child(Spreading(geometry))
         return SiteList(self.place, sites, step, unit)
 
-    def _windows(self, geometry: KernelGeometry) -> PlanArray:
+    def _windows(self, geometry: KernelGeometry, order: Sizes | None) -> PlanArray:
         """Site by site and tap by tap, which is the GPU's order where no two windows meet."""
         offsets = np.array(geometry.positions()) * geometry.dilation - geometry.padding
+        if order is not None:
+            offsets = offsets[np.argsort(order)]
         lows, highs = (np.array(each[1:]) * geometry.stride for each in self.sites.bounds())
         reach = (lows + offsets.min(0)).tolist(), (highs + offsets.max(0)).tolist()
         check_int32_range("Output coordinates", *reach, "Move the input nearer the origin.")
@@ -192,7 +203,7 @@ class PointList:
         self.place, self.stride = Place(coordinates.device, len(stride)), stride
         self.ops = self.place.ops
         self._points = coordinates.detach().to(torch.float32, copy=True)
-        self.sites = SiteSet(self.ops, self.place.cells(self._points))
+        self.sites = SiteSet(self.ops, self.place.cells(with_whole_batches(self._points)))
 
     def __len__(self) -> int:
         return len(self._points)

@@ -1,5 +1,6 @@
 """`SparseTensor` and `TensorField`, each of which leads to the other."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,13 +9,12 @@ from sparse3d_shared._geometry.row_maps import RowMap
 
 from ..._compile.tracing import untraced
 from .dense import to_coo, to_dense
-from .kernels import sizes_of
 from .keys import CoordinateMapKey
 from .manager import CoordinateManager
 from .maps import first_sources, from_cells, interpolation_rows, merging_rows, reduce
 from .options import SparseTensorQuantizationMode as Mode
 from .rows import Operator, Tensor, checked
-from .site_lists import Numbering, PointList, SiteList, floored
+from .site_lists import Numbering, PointList, SiteList
 
 _REDUCTIONS = {Mode.UNWEIGHTED_AVERAGE: "avg", Mode.UNWEIGHTED_SUM: "sum", Mode.MAX_POOL: "max"}
 
@@ -71,12 +71,12 @@ class SparseTensor(Tensor):
     def _with(self, features: torch.Tensor) -> "SparseTensor":
         return attached(features, self.coordinate_map_key, self._manager)
 
-    @property
+    @functools.cached_property
     def unique_index(self) -> torch.Tensor:
         """Each site's first row in the coordinates that this tensor was built from."""
         return self._numbered(0)
 
-    @property
+    @functools.cached_property
     def inverse_mapping(self) -> torch.Tensor:
         """The site of each row of those coordinates."""
         return self._numbered(1)
@@ -228,9 +228,7 @@ class TensorField(Tensor):
         points, manager, key = self._checked_list(), self._manager, coordinate_map_key
         mode = Mode(quantization_mode or self.quantization_mode)
         if key is None:
-            stride = sizes_of("tensor_stride", tensor_stride, manager.D)
-            cells = floored(points.place, points.cells(), stride)
-            key, numbering = manager._insert_cells(points.place, cells, stride)
+            key, numbering = manager._insert_points(points, tensor_stride)
             if numbering is None:
                 return attached(self._F, key, manager)
             return attached(_merged(self._F, manager._sites[key], numbering, mode), key, manager)
