@@ -64,7 +64,7 @@ def flipped(ops: PlanOps, coords: PlanArray) -> PlanArray:
 
 def with_whole_batches(points: torch.Tensor) -> torch.Tensor:
     """The batch column rounded, not floored: models scale it along with the axes."""
-    return torch.cat([(points[:, :1] + 0.5).floor(), points[:, 1:]], 1)
+    return torch.cat([(points[:, :1] + 0.5).floor().to(points.dtype), points[:, 1:]], 1)
 
 
 def first_appearances(merge: Merge) -> Numbering:
