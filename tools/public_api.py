@@ -94,9 +94,10 @@ def _text_of(definition: Any) -> str | None:
 def _describe_member(cls: type, name: str, text: str | None) -> griffe.Object:
     definition = inspect.getattr_static(cls, name)
     described: griffe.Object
-    if isinstance(definition, property):
+    if not callable(getattr(definition, "__func__", definition)):  # A property, or a descriptor.
+        is_writable = getattr(definition, "fset", True)
         described = griffe.Attribute(name, docstring=_docstring(text))
-        described.labels.update(["property", "writable"] if definition.fset else ["property"])
+        described.labels.update(["property", "writable"] if is_writable else ["property"])
     else:
         described = _describe_function(name, getattr(cls, name), text)
         if isinstance(definition, (classmethod, staticmethod)):
