@@ -124,6 +124,8 @@ USE_14 = (
 
 class _OnlyIn14:
     def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:  # Tools that list a class's members ask for each.
+            return self
         raise AttributeError(f"In torchsparse 2.1, cmaps and kmaps are in _caches. {USE_14}")
 
 
