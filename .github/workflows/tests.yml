@@ -47,7 +47,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: python -m pip install --no-cache-dir -c constraints.txt -e ".[torch,mlx,examples,dev]"
+      - run: python -m pip install --no-cache-dir -c constraints.txt -e ".[torch,mlx,onnx,simplify,examples,dev]"
       - run: python -m sparse3d
       - run: python -m pytest -n auto --dist worksteal
         env:
