@@ -4,7 +4,10 @@ PyTorch's exporter translates the operations on features. For each of sparse3d's
 writes a marker, which `Lowering` then replaces.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -29,6 +32,24 @@ class _Call(NamedTuple):
     arguments: Sequence[Any]
 
 
+@contextlib.contextmanager
+def _without_exporter_notices() -> Iterator[None]:
+    """Hide what PyTorch says of its own internals on every export. Other warnings get through."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    logger.addFilter(is_relevant)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        logger.removeFilter(is_relevant)
+
+
+@_without_exporter_notices()
 def converted(
     module: torch.nn.Module, arrays: Sequence[torch.Tensor], names: list[str]
 ) -> onnx.ModelProto:
