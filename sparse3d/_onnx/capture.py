@@ -93,7 +93,6 @@ class OnArrays(nn.Module):
         example = self.example
         if isinstance(example, SparseConvTensor):
             count = operators.samples(coords, coords.shape[1] - 1, 1).shape[0]
-            assume(count > 0)
             return (SparseConvTensor(feats, coords, example.spatial_shape, count),)
         if not isinstance(example, SparseTensor):
             return feats, coords
@@ -154,7 +153,7 @@ def naming_layers(model: nn.Module) -> Iterator[None]:
         raise NotImplementedError(
             f"export_onnx cannot export {where} ({type(model.get_submodule(path)).__name__}). "
             "It covers convolution, pooling, pruning, norms and PyTorch's operations on features, "
-            "with no branch on their values and no branch or len() on their rows. "
+            "with no branch or int() on their values and no branch or len() on their rows. "
             f"The exporter said: {reason}"
         ) from error
 

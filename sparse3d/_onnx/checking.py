@@ -14,7 +14,7 @@ _TOLERANCE = 1e-3
 def other_cloud(
     feats: torch.Tensor, coords: torch.Tensor, keeps_samples: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Part of the example's first sample and its mirror image, shuffled, inside the same bounds.
+    """Part of the example's first sample and its mirror image, each shuffled, in the same bounds.
 
     It has another number of samples too, unless the model may have fixed that.
     """
@@ -25,6 +25,7 @@ def other_cloud(
     mirrored = (cells.min(0) + cells.max(0) - part)[::-1][: len(part) // 2 + 1]
     part[:, 0], mirrored[:, 0] = 0, last if keeps_samples else 2 if last == 1 else 1
     sites = rng.permutation(np.unique(np.concatenate([part, mirrored]), axis=0))
+    sites = sites[np.argsort(sites[:, 0], kind="stable")]  # Models count samples by the last row.
     rows = torch.from_numpy(rng.integers(len(feats), size=len(sites))).to(feats.device)
     # Uneven, since an example's features are often all ones or all zeros.
     noise = torch.from_numpy(rng.random((len(sites), *feats.shape[1:]), np.float32))

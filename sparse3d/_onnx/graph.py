@@ -183,13 +183,13 @@ class Graph:
         return condition.op("If", dtype=dtype, then_branch=first, else_branch=second)
 
     def in_chunks(
-        self, body: Callable[[Value], Value], array: Value, most: int, fill: int, width: int
+        self, body: Callable[[Value], Value], array: Value, most: Any, fill: int, width: int
     ) -> Value:
         """`body` on each of the `pieces` of a matrix, which it maps to `width` columns."""
         results = self.scan(body, [self.pieces(array, most, fill)])
         return results.reshape(-1, width).slice(0, array.rows())
 
-    def pieces(self, array: Value, most: int, fill: int) -> Value:
+    def pieces(self, array: Value, most: Any, fill: int) -> Value:
         """A matrix as a stack of one or more, of `most` rows at most, made up with `fill`."""
         rows = array.rows()
         count = ((rows + (most - 1)) / most).at_least(1)

@@ -68,8 +68,8 @@ class Lowering:
 
     def valid_sites(self, coords: Value, extent: Sizes, batch_size: Any) -> Value:
         sites = self._sites_of(coords)
-        size = batch_size if isinstance(batch_size, int) else None  # Any other is the coords' own.
-        return self._once((sites, size, *extent), lambda: sites.check_inside(extent, size))
+        key = sites, batch_size.name if isinstance(batch_size, Value) else batch_size, *extent
+        return self._once(key, lambda: sites.check_inside(extent, batch_size))
 
     def provided(self, array: Value, condition: Value) -> Value:
         shape = array.op("Shape", dtype=INT64).unless(

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from .graph import DOUBLE, INT64, Value
+from .graph import DOUBLE, FLOAT, INT64, Value
 from .sites import SortedKeys, sorting_order
 
 # How many features are gathered, or summed, at once.
 _AT_ONCE = 1 << 19
+_SAMPLED = 13  # One row in so many is counted, to tell how well each tap is filled.
 
 
 def convolve(feats: Value, weight: Value, shape: Sequence[int], table: Value) -> Value:
     """The product with a weight of `shape` (G, C_out / G, K, C_in / G), with no bias."""
-    return (_by_pairs if shape[0] == 1 else _by_windows)(feats, weight, shape, table)
+    return (_by_taps if shape[0] == 1 else _by_windows)(feats, weight, shape, table)
 
 
 def _by_windows(feats: Value, weight: Value, shape: Sequence[int], table: Value) -> Value:
@@ -29,25 +30,61 @@ def _by_windows(feats: Value, weight: Value, shape: Sequence[int], table: Value)
     return feats.graph.in_chunks(multiply, table, most, -1, groups * outputs)
 
 
-def _by_pairs(feats: Value, weight: Value, shape: Sequence[int], table: Value) -> Value:
-    """For each tap, multiply only the rows that exist, and add them to their outputs."""
+def _by_taps(feats: Value, weight: Value, shape: Sequence[int], table: Value) -> Value:
+    """In each piece, the well-filled taps share one product, and the others add theirs to it."""
     graph, (_, outputs, taps, inputs) = feats.graph, shape
     matrices = weight.transpose(0, 2, 3, 1).reshape(taps, inputs, outputs)
+    rows = feats.padded(1, 0)  # Which is where -1 points.
 
     def multiply(entries: Value) -> Value:
-        rows = graph.arange(entries.rows())
+        count, by_tap = entries.rows(), entries.transpose(1, 0)
+        sample = entries.take(graph.arange((count - 1) / _SAMPLED + 1) * _SAMPLED)
+        is_full = (sample > -1).to(FLOAT).reduce("Mean", 0) > _least_fill(inputs, outputs)
+        full, others = (graph.arange(graph.value(taps)).keep(each) for each in (is_full, ~is_full))
+        sums = graph.choose(
+            full.rows() > 0,
+            lambda: _window_product(rows, by_tap.take(full), matrices.take(full), shape),
+            lambda: graph.full([count, outputs], 0, feats.dtype),
+        )
+        every = graph.arange(count)
 
         def add_tap(sums: Value, sources: Value, matrix: Value) -> Value:
-            targets = rows.keep(sources > -1)
-            products = feats.take(sources.pick(targets)).op("MatMul", matrix)
+            targets = every.keep(sources > -1)
+            products = rows.take(sources.pick(targets)).op("MatMul", matrix)
             # No target repeats, so a runtime's threads cannot race.
             return sums.op("ScatterND", targets.unsqueeze(1), products, reduction="add")
 
-        zeros = graph.full([entries.rows(), outputs], 0, feats.dtype)
-        return graph.scan(add_tap, [entries.transpose(1, 0), matrices], zeros)
+        return graph.choose(
+            others.rows() > 0,
+            lambda: graph.scan(add_tap, [by_tap.take(others), matrices.take(others)], sums),
+            lambda: sums,
+        )
 
     most = max(1, _AT_ONCE // max(inputs, outputs, taps))
     return graph.in_chunks(multiply, table, most, -1, outputs)
+
+
+def _window_product(rows: Value, by_tap: Value, matrices: Value, shape: Sequence[int]) -> Value:
+    """One product for several taps, with zeros for the absent."""
+    width, outputs = by_tap.rows() * shape[3], shape[1]
+    matrix = matrices.reshape(-1, outputs)
+
+    def multiply(entries: Value) -> Value:
+        return rows.take(entries).op("Flatten").op("MatMul", matrix)
+
+    most = (width.like(_AT_ONCE) / width).at_least(1)
+    return rows.graph.in_chunks(multiply, by_tap.transpose(1, 0), most, -1, outputs)
+
+
+def _least_fill(inputs: int, outputs: int) -> float:
+    """The share of rows above which multiplying a tap's zeros beats listing and adding its pairs.
+
+    The costs are for one row, in multiply-adds, fitted to onnxruntime's CPU provider. Listing and
+    adding weigh half as much again, since they gain little from threads.
+    """
+    product = inputs * (outputs + 27)  # The gather included.
+    listing, adding = 340 + 10 * outputs, 40 * outputs
+    return max(0.0, (product - listing) / (product + adding))
 
 
 def pool_windows(feats: Value, op: str, channels: int, table: Value, taps: int) -> Value:

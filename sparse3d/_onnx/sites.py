@@ -13,8 +13,9 @@ from sparse3d_shared._geometry.site_rules import SiteRule
 from .graph import DOUBLE, END, INT32, INT64, Value
 
 # How many keys are searched for at once.
-_QUERIES = 1 << 15
+_QUERIES = 1 << 17
 _MARKED = 16  # One row in so many gets a whole search.
+_NEAR = (16, 8, 4, 2, 1)  # The steps that take most other rows from a marked row's rank to theirs.
 _POWERS = [1 << power for power in reversed(range(31))]
 
 
@@ -83,14 +84,15 @@ class Sites:
     def in_order(self, values: Value) -> Value:
         return values if self.is_sorted else values.pick(self.order)
 
-    def check_inside(self, extent: Sizes, batch_size: int | None) -> Value:
+    def check_inside(self, extent: Sizes, batch_size: Value | int | None) -> Value:
         """True, or a failure unless the sites are distinct and lie in this grid."""
         lows, highs = (self.graph.vector(each[1:]) for each in (self.lows, self.highs))
         faults = {
             f"coords must lie inside spatial_shape {tuple(extent)}.": (lows < 0) | ~(highs < extent)
         }
         if batch_size is not None:
-            faults[f"Batch indices must be under {batch_size}."] = ~(self.highs[0] < batch_size)
+            limit = batch_size if isinstance(batch_size, int) else "batch_size"
+            faults[f"Batch indices must be under {limit}."] = ~(self.highs[0] < batch_size)
         count = self.count if self.is_sorted else self.order.rows()  # Sorting refuses duplicates.
         for message, is_bad in faults.items():
             count = count.unless(is_bad.any() & (self.count > 0), message)
@@ -152,9 +154,9 @@ class SortedKeys:
 
     def __init__(self, keys: Value, spare: int = 0) -> None:
         self._count = keys.rows()
-        self._before = keys.padded(
-            self._count + (spare + 2), END, before=1
-        )  # At each rank, less one.
+        # At each rank, less one.
+        self._before = keys.padded(self._count + (spare + _NEAR[0] + 1), END, before=1)
+        self._ahead = {step: self._before.slice(step, self._count + (step + 1)) for step in _NEAR}
         self.at_rank = self._before.slice(1)
 
     def ranks(self, queries: Value) -> Value:
@@ -164,14 +166,22 @@ class SortedKeys:
     def ranks_of_ascending(self, queries: Value, columns: int) -> Value:
         """The flat `ranks` of a matrix whose columns ascend.
 
-        A few rows get a whole search. The others lie between those, which halves their steps.
+        A few rows get a whole search. The others start from those, and take a few short steps
+        unless the next marked row's rank is far ahead.
         """
-        graph, rows = queries.graph, queries.rows()
+        graph, rows, flat = queries.graph, queries.rows(), queries.reshape(-1)
         marks = (graph.arange((rows - 1) / _MARKED + 2) * _MARKED).at_most(rows - 1)
         known = self.ranks(queries.take(marks).reshape(-1)).reshape(-1, columns)
-        widest = (known.slice(1) - known.slice(0, -1)).reduce("Max", 0, 1).to(INT64)
-        least = known.take(graph.arange(rows) / _MARKED).reshape(-1)
-        return self._search(queries.reshape(-1), least, widest)
+        ranks = known.take(graph.arange(rows) / _MARKED).reshape(-1)
+        for step, ahead in self._ahead.items():
+            ranks = ranks + (ahead.pick(ranks) < flat).to(INT32) * step
+        gaps = (known.slice(1) - known.slice(0, -1)).reshape(-1)
+        far = graph.arange(gaps.rows()).keep(gaps > sum(_NEAR)).unsqueeze(1)
+        far_rows = (far / columns * _MARKED + np.arange(_MARKED)).op("Min", rows - 1)
+        places = (far_rows * columns + far % columns).reshape(-1)
+        found = self._search(flat.pick(places), ranks.pick(places), gaps.reduce("Max", 0).to(INT64))
+        # The last row may repeat, which the reduction makes lawful.
+        return ranks.op("ScatterElements", places, found, reduction="max")
 
     def _search(self, queries: Value, least: Value, width: Value) -> Value:
         """A binary search for ranks from `least` to `least + width`."""

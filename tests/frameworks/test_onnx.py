@@ -11,6 +11,7 @@ from torch import nn
 import sparse3d as s
 from benchmarks.networks import ADAPTER as spconv
 from sparse3d._compile.attributes import TRACES_SITES
+from support.processes import run_python
 from support.site_models import MODELS, WIDTH, Model, OnArrays, arrays_of, cloud, conv
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -160,6 +161,31 @@ def test_the_spconv_adapter(tmp_path):
         run(x.features.repeat(2, 1), x.indices.repeat(2, 1))
 
 
+class CountingSamples(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.count, self.layer = count, spconv.SparseConv2d(WIDTH, 2, 3, 2)
+
+    def forward(self, feats, coords):
+        x = spconv.SparseConvTensor(feats, coords, [7, 7], self.count(coords))
+        return self.layer(x).dense().flatten(1)
+
+
+@pytest.mark.parametrize(
+    "count", [lambda coords: coords[-1, 0] + 1, lambda coords: coords[-1, 0].item() + 1]
+)
+def test_a_batch_size_that_the_model_reads_from_its_indices(count, tmp_path):
+    def arrays(*samples):
+        feats, coords = cloud(40, samples=samples, low=0, axes=2)
+        return feats, coords.unique(dim=0)
+
+    model, (feats, coords) = CountingSamples(count), arrays(0, 1, 4)
+    run = exported(model, arrays(0, 1), tmp_path)
+    assert_same(run(feats, coords), [model(feats, coords)])
+    with pytest.raises(Exception, match="under batch_size"):
+        run(feats, coords.flip(0))
+
+
 def test_a_fused_model_inside_one_that_takes_plain_arrays(tmp_path):
     layers = s.SparseConv2d(WIDTH, 3, 2, 2), s.SparseBatchNorm(3), s.SparseGELU()
     arrays, other = cloud(30, axes=2), cloud(50, 1, axes=2)
@@ -195,6 +221,32 @@ def test_a_graph_that_differs_from_the_model_is_not_saved(tmp_path):
     with pytest.raises(RuntimeError, match="differs from the model"):
         s.export_onnx(Model(lambda x: x + next(calls)), s.SparseTensor(*cloud(9)), tmp_path / "m")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_export_prints_nothing(tmp_path):
+    script = """
+        import os, torch, sparse3d
+        os.dup2(1, 2)
+        sparse3d.compat.install("spconv")
+        import spconv.pytorch as spconv
+        x = spconv.SparseConvTensor(torch.ones(1, 1), torch.zeros(1, 3).int(), [4, 4], 1)
+        sparse3d.export_onnx(spconv.SubMConv2d(1, 1, 3), x, "model.onnx")
+    """
+    assert run_python(script, cwd=tmp_path) == ""
+    assert (tmp_path / "model.onnx").exists()
+
+
+def test_clouds_whose_density_jumps(tmp_path):
+    """Searches skip many rows, and the wide layers have all, some or none of their taps filled."""
+    model = s.SparseSequential(
+        s.SparseConv3d(WIDTH, 40, 3), s.SparseConv3d(40, 40, 3), s.SparseConv3d(40, 40, 3, 2)
+    )
+    run = exported(model, s.SparseTensor(*cloud(9)), tmp_path)
+    grid = torch.cartesian_prod(*map(torch.arange, (1, 6, 40, 40))).int()
+    for planes, rest in [(1, 0.003), (1, 0.05), (1, 1), (0.01, 0.01), (0.0, 0.0)]:
+        coords = grid[torch.rand(len(grid)) < torch.where(grid[:, 1] % 3 == 1, planes, rest)]
+        feats = torch.randn(len(coords), WIDTH)
+        assert_same(run(feats, coords), arrays_of(model(s.SparseTensor(feats, coords))))
 
 
 def test_a_bad_example_is_refused(tmp_path):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -11,7 +11,8 @@ from sparse3d_shared._core.checks import MAX_AXES, check_batch_size, checked_int
 from sparse3d_shared._geometry.kernel_geometry import KernelGeometry
 
 from ..._arrays.framework import TORCH
-from ..._compile.tracing import untraced
+from ..._compile.tracing import is_traced, untraced
+from ..._private import assume
 from ..._tensors import SparseTensor
 from .duplicates import to_dense
 from .leniency import warn_of_refusal
@@ -113,7 +114,7 @@ class SparseConvTensor:
     ) -> None:
         self._features, self.indices = features, indices
         self.spatial_shape = [int(size) for size in spatial_shape]
-        self.batch_size = batch_size
+        self.batch_size = batch_size = _recorded_count(batch_size)
         self.grid = torch.Tensor() if grid is None else grid
         self.voxel_num = voxel_num
         self.indice_dict = {} if indice_dict is None else indice_dict
@@ -244,10 +245,19 @@ class SparseConvTensor:
                 f"(N, {1 + len(shape)}); got {tuple(features.shape)} and {tuple(indices.shape)}."
             )
         if isinstance(self.batch_size, torch.SymInt):  # An exporter's, which the indices decide.
-            return shape, self.batch_size
+            return shape, cast(int, self.batch_size)
         batch_size = checked_int("batch_size", self.batch_size, 0)
         check_batch_size(batch_size)
         return shape, batch_size
+
+
+def _recorded_count(batch_size: Any) -> Any:
+    """Models read it from their indices, so an exporter may not know its value."""
+    if isinstance(batch_size, torch.Tensor) and is_traced():
+        batch_size = batch_size.item()
+    if isinstance(batch_size, torch.SymInt):
+        assume(batch_size > 0)
+    return batch_size
 
 
 def from_dense(x: torch.Tensor) -> SparseConvTensor:
