@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 _MESH_SAMPLES = 200_000
+_AXES = {"easting": "x", "northing": "y", "elevation": "z", "height": "z"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 
 
@@ -60,20 +61,44 @@ def _read_text(path: Path) -> np.ndarray:
     start = next((number for number, line in enumerate(lines) if _is_row(line)), None)
     if start is None:
         raise ValueError("it must be UTF-8 text with a line of x, y, z, ... for each point.")
-    first = lines[start].partition("#")[0]
-    delimiter = ";" if ";" in first else "," if "," in first else None
-    header = lines[start - 1].lower().lstrip("#/ ").split(delimiter) if start else []
-    names = [re.sub(r"[(\[].*", "", name).strip('" ') for name in header]
-    is_named = set("xyz") <= set(names) and len(names) == len(first.split(delimiter))
-    columns = [names.index(axis) for axis in "xyz"] if is_named else [0, 1, 2]
-    return np.loadtxt(lines[start:], delimiter=delimiter, usecols=columns, quotechar='"', ndmin=2)
+    rows = lines[start:]
+    if path.suffix.lower() == ".pts":  # Each of its scans starts with a count of the points.
+        rows = [row for row in rows[:-1] if not row.strip().isdigit()] + rows[-1:]
+    first = rows[0].partition("#")[0]
+    delimiter = _delimiter_of(first, ";,")
+    # A comment or a count may come between the header and the rows.
+    named = (_named_columns(line, len(first.split(delimiter))) for line in reversed(lines[:start]))
+    columns = next(filter(None, named), [0, 1, 2])
+    return np.loadtxt(rows, delimiter=delimiter, usecols=columns, quotechar='"', ndmin=2)
+
+
+def _delimiter_of(line: str, choices: str) -> str | None:
+    return next((choice for choice in choices if choice in line), None)
+
+
+def _named_columns(header: str, count: int) -> list[int] | None:
+    """Where this line puts x, y and z among `count` columns, if it names them."""
+    header = re.sub(r"\(.*?\)|\[.*?\]", "", header.lower().lstrip("#/ "))
+    for delimiter in (_delimiter_of(header, ";,\t"), None):
+        names = [name.strip('" \t') for name in header.split(delimiter)]
+        axes = [_AXES.get(name, name) for name in names]
+        if not set("xyz") <= set(axes):
+            continue
+        # A column that is called z comes before one that is called height.
+        columns = [(names if axis in names else axes).index(axis) for axis in "xyz"]
+        if delimiter or len(names) == count or max(columns) == 2:
+            return columns
+        if len(names) - min(columns) == count:  # As in "columns: x y z intensity".
+            return [column - min(columns) for column in columns]
+        raise ValueError(f"its header {header!r} must have one name for each column.")
+    return None
 
 
 def _is_row(line: str) -> bool:
-    """Whether it is mostly numbers. A damaged row must give an error, and not pass for a header."""
+    """Whether it is mostly numbers, or starts with three. A damaged row is still no header."""
     fields = re.findall(r'[^\s,;"]+', line.partition("#")[0])
-    numbers = sum(bool(_NUMBER.fullmatch(field)) for field in fields)
-    return len(fields) >= 3 and 2 * numbers > len(fields)
+    is_number = [bool(_NUMBER.fullmatch(field)) for field in fields]
+    return len(fields) >= 3 and (all(is_number[:3]) or 2 * sum(is_number) > len(fields))
 
 
 def _read_mesh(path: Path) -> np.ndarray:
