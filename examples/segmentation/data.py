@@ -67,8 +67,8 @@ def read_folder(
     """The training tiles, and those whose names contain a `hold_out` (default: the last)."""
     tiles = []
     for path in sorted(path for path in folder.glob("*") if path.suffix.lower() in las.SUFFIXES):
-        scan = read_scan(path)
-        if (labels_of(scan.points) == IGNORED).all():
+        scan = read_scan(path) if las.count_points(path) else None
+        if scan is None or (labels_of(scan.points) == IGNORED).all():
             las.warn(f"Skipping {path}, which has no point classified as any of {CLASSES}.")
         else:
             tiles.append(as_tile(path.name, scan, heights, unit))

@@ -17,6 +17,7 @@ from examples.segmentation import data, las, runs
 from examples.segmentation.blocks import Blocks
 from examples.segmentation.picture import draw
 from examples.segmentation.survey import HEIGHTS, NOISE, Survey
+from examples.segmentation.units import UNITS
 
 WATER, BRIDGE = 9, 17
 _CODES = np.array([codes[-1] for codes in data.CLASSES.values()], np.uint8)
@@ -40,7 +41,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--overwrite", dest="keep", action="store_const", const=[], help="keep no class"
     )
-    parser.add_argument("--unit", choices=las.UNITS, help="of x, y and z; default: the header's")
+    parser.add_argument("--unit", choices=UNITS, help="of x, y and z; default: the header's")
     parser.add_argument("--heights", choices=HEIGHTS, help="default: as the model was trained")
     parser.add_argument(
         "--max-voxels",
@@ -131,7 +132,14 @@ def main(arguments: list[str] | None = None) -> None:
         raise SystemExit(f"Cannot classify {tile}: {error}") from error
 
 
+def exit_cleanly_on_signals() -> None:
+    """A scheduler or a closed terminal would leave the draft behind, and Ctrl-C a traceback."""
+    for number in signal.Signals:
+        is_ending = number.name in ("SIGINT", "SIGTERM", "SIGHUP")
+        if is_ending and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
 if __name__ == "__main__":
-    # A scheduler's SIGTERM would otherwise leave the draft behind.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_cleanly_on_signals()
     main()

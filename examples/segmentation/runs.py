@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from examples.segmentation import data, las
+from examples.segmentation import data
 from examples.segmentation.survey import HEIGHTS
+from examples.segmentation.units import UNITS
 
 WEIGHT_DECAY = 0.01
 MAX_VOXELS = 1_250_000  # In one call of the model, when it classifies.
@@ -34,7 +35,7 @@ def parse_options(description: str | None, arguments: list[str] | None) -> argpa
     parser.add_argument("--widths", type=positive(int), nargs="+", default=[16, 32, 48, 64])
     parser.add_argument("--learning-rate", type=positive(float), default=0.01)
     parser.add_argument("--save-every", type=positive(int), default=25, help="steps")
-    parser.add_argument("--unit", choices=las.UNITS, help="of x, y and z; default: each header's")
+    parser.add_argument("--unit", choices=UNITS, help="of x, y and z; default: each header's")
     parser.add_argument(
         "--heights",
         choices=HEIGHTS,

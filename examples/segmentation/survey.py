@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from examples.segmentation import las
-from examples.segmentation.terrain import LowPoints, Terrain
+from examples.segmentation.terrain import SQUARE, LowPoints, Terrain
+from examples.segmentation.units import metres_per_unit
 
 # What heights are measured from: the ground below each point, or the lowest of the whole scan.
 HEIGHTS = ("terrain", "lowest")
@@ -21,8 +22,9 @@ class Survey:
     def __init__(
         self, name: str, header: Any, chunks: Iterable[Any], heights: str, unit: str | None = None
     ) -> None:
-        self._metres, self._heights = las.metres_per_unit(name, header, unit), heights
-        self._corner = np.append(np.nan_to_num(header.mins[:2]), 0) * self._metres
+        self._metres, self._heights = metres_per_unit(name, header, unit), heights
+        # It only aligns the ground's squares, so bounds that a writer left unset do no harm.
+        self._corner = np.append(np.nan_to_num(header.mins[:2] * self._metres[:2]) % SQUARE, 0)
         lows, noise, count, total = LowPoints(), LowPoints(), 0, np.zeros(3)
         intensities, levels, has_returns = _Tally(), _Tally(), False
         step = max(1, int(1e-3 / abs(header.z_scale)))  # Finer levels would be too many to tally.

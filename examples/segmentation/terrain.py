@@ -4,6 +4,7 @@ import numpy as np
 
 CELL = 5.0  # Metres. Each cell gives one low point.
 _NODE = 2  # Cells between the places where the ground is estimated.
+SQUARE = CELL * _NODE  # The same in metres.
 _RADIUS = 8  # Cells that an estimate looks across. Roofs up to twice as wide are told from ground.
 # How steeply the ground may rise above the local trend. What rises faster is a roof or a tree.
 _RISE, _ROUGHNESS = 0.25, 0.3
@@ -74,7 +75,7 @@ class Terrain:
 
     def height(self, xy: np.ndarray) -> np.ndarray:
         squares = np.floor(xy / CELL) // _NODE
-        u, v = (xy / (CELL * _NODE) - squares).T
+        u, v = (xy / SQUARE - squares).T
         # A square of nothing but noise has no estimate, and borrows another's.
         rows = np.minimum(np.searchsorted(self._squares, _keys(squares)), len(self._squares) - 1)
         a, b, c, d = self._corners.take(rows, 0).T

@@ -3,6 +3,9 @@
 import contextlib
 import json
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -19,6 +22,8 @@ from laspy.vlrs.vlrlist import VLRList  # noqa: E402
 from benchmarks.prediction import write_copies  # noqa: E402
 from examples.segmentation import blocks, data, generated, las, predict, runs  # noqa: E402
 from examples.segmentation import train_torch as trainer  # noqa: E402
+from examples.segmentation.units import metres_per_unit  # noqa: E402
+from support.processes import ROOT  # noqa: E402
 
 FOOT, US_FOOT = 0.3048, 1200 / 3937
 SMALL = ["--widths", "8", "16", "--voxel-size", "1"]
@@ -88,13 +93,58 @@ def agreement(first, second):
         ((1, 1, US_FOOT), None, {1024: 1, 3072: 26918, 4096: 6360}),
         ((1, 1, 1), None, {1024: 1, 3072: 26918, 4096: 5103}),
         ((FOOT,) * 3, None, {1024: 1, 2048: 4269, 3072: 32767, 3076: 9002}),
+        ((US_FOOT,) * 3, None, {2048: 4269, 3072: 32767, 3076: 9003}),
         ((1, 1, FOOT), "EPSG:26918", {4099: 9002}),
     ],
 )
 def test_units_come_from_the_header(scan, tmp_path, units, system, keys):
     rescaled(scan, units, system, keys).write(tmp_path / "other.las")
     header = las.read_header(tmp_path / "other.las")
-    assert_allclose(las.metres_per_unit("other.las", header), units, 1e-12)
+    assert_allclose(metres_per_unit("other.las", header), units, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("system", "keys", "problem"),
+    [
+        ("EPSG:2263+5715", None, "depths"),
+        (None, {1024: 1, 3072: 26918, 4096: 6358}, "depths"),
+        (None, {1024: 1, 3072: 32767, 3076: 32767}, "unit of its own"),
+        (None, {1024: 3}, "earth-centred"),
+    ],
+)
+def test_units_are_not_guessed_against_the_header(scan, system, keys, problem):
+    with pytest.raises(SystemExit, match=problem):
+        metres_per_unit("other.las", rescaled(scan, 1, system, keys).header)
+
+
+@pytest.mark.parametrize("system", ["EPSG:3857", "EPSG:3857+5703", "EPSG:3395"])
+@pytest.mark.parametrize("version", ["WKT1_GDAL", "WKT2_2019"])
+def test_mercator_gives_lengths_on_the_ground(system, version):
+    header, crs = laspy.LasHeader(point_format=6), pyproj.CRS(system)
+    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(crs.to_wkt(version)))
+    header.mins = header.maxs = np.array([*pyproj.Proj(crs)(10, 60), 0])
+    assert_allclose(metres_per_unit("oslo.las", header), [0.5, 0.5, 1], 0.005)
+
+
+def with_doubles(scan, path, offset, values):
+    scan.write(path)
+    with path.open("rb+") as file:
+        file.seek(offset)
+        file.write(np.array(values, "<f8").tobytes())
+    return path
+
+
+@pytest.mark.parametrize("scale", [0, np.nan])
+def test_a_damaged_scale_is_named(scan, classify, tmp_path, scale):
+    with pytest.raises(SystemExit, match=r"bad\.las.*scales"):
+        classify(with_doubles(scan, tmp_path / "bad.las", 131, [scale] * 3))
+
+
+def test_unset_bounds_still_give_the_ground(scan, tmp_path):
+    scan.z = scan.xyz @ [0.2, 0, 1]
+    path = with_doubles(scan, tmp_path / "unset.las", 179, [-1e308, 1e308] * 3)
+    heights = data.as_tile("unset", data.read_scan(path)).points[:, 2]
+    assert np.median(abs(heights[scan.classification == 2])) < 1
 
 
 def test_feet_give_the_labels_of_metres(scan, classify):
@@ -246,6 +296,21 @@ def test_an_interruption_leaves_the_earlier_output(scan, classify, tmp_path, mon
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no such signals.")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_leaves_nothing(folder, model, tmp_path, name):
+    program = (
+        f"import laspy, runpy, signal; signal.signal(signal.{name}, signal.SIG_DFL);"
+        f"laspy.LasWriter.write_points = lambda *_: signal.raise_signal(signal.{name});"
+        "runpy.run_module('examples.segmentation.predict', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, model, folder / "scene0.laz", tmp_path / "out.laz"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 128 + getattr(signal, name), result.stderr
+    assert "Traceback" not in result.stderr and not list(tmp_path.iterdir())
+
+
 def save_again(model, path, metadata):
     network = trainer.build_model([8, 16])
     trainer.checkpoint.load_weights(network, model)
@@ -286,6 +351,7 @@ def test_an_unclassified_tile_is_skipped(folder, scan, tmp_path, capsys, copied)
         shutil.copy(folder / f"scene{seed}.laz", tmp_path)
     scan.classification[:] = 1
     scan.write(tmp_path / "unclassified.laz")
+    laspy.create().write(tmp_path / "empty.las")
     with pytest.raises(SystemExit, match="has 1") if copied == 1 else contextlib.nullcontext():
         tiles, held_out = data.read_folder(tmp_path, None)
         assert [tile.name for tile in tiles + held_out] == [f"scene{n}.laz" for n in range(3)]
