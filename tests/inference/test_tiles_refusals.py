@@ -1,6 +1,7 @@
 """`apply_in_tiles` refuses what tiles would get wrong."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -149,6 +150,22 @@ def test_training_mode_is_refused_before_statistics_change(fe):
         with pytest.raises(ValueError, match=r"training mode.*eval\(\)"):
             fe.apply_in_tiles(wrapped, x, 300)
     assert not fe.state(model)["stem.norm.bn.running_mean"].any()
+
+
+@pytest.mark.parametrize("halo", [None, 2])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_function_cannot_hide_a_batch_norm_in_training_mode(fe, halo, is_first):
+    norm = fe.nn.BatchNorm(4) if fe.name == "mlx" else fe.xp.nn.BatchNorm1d(4)
+    conv, hook = fe.SparseConv3d(4, 4, 3).eval(), sys.getprofile()
+
+    def model(x):
+        x = x if is_first else conv(x)
+        return conv(x.replace(norm(x.feats)))
+
+    with pytest.raises(ValueError, match=r"BatchNorm.*training mode"):
+        fe.apply_in_tiles(model, scene(fe, terrain(20)), 300, halo=halo)
+    assert not fe.numpy(norm.running_mean).any()
+    assert sys.getprofile() is hook
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def apply_in_tiles(
             "Pass distributed=False to run a scene of its own on each."
         )
     if len(scene.coords) == 0:
-        return runner(x)
+        with runner.guarding_statistics():
+            return runner(x)
 
     trial = Trial(scene, max_voxels)
     reach = Reach(trial.call.recording.steps, trial.call.grids, halo)

@@ -1,6 +1,8 @@
 """What tiling needs from a front end, and the names of the layers that are running."""
 
+import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ClassVar, Protocol
@@ -74,6 +76,32 @@ class Runner:
                     f"{self.describe([module, each])} is in training mode, and tiles are for "
                     "inference. Call model.eval() first."
                 )
+
+    @contextlib.contextmanager
+    def guarding_statistics(self) -> Iterator[None]:
+        """Refuses a batch norm in training mode before it can learn from a piece.
+
+        A function hides its modules until they run, and only a profile hook sees them start in both
+        frameworks. A profiler that is at work keeps its hook.
+        """
+
+        def check(frame: FrameType, event: str, _: Any) -> None:
+            module = self.module_of(frame) if event == "call" else None
+            if module is not None and any(map(_updates_statistics, module.modules())):
+                self.check_eval(module)
+
+        if isinstance(self.model, self.module_type) or sys.getprofile() is not None:
+            yield
+            return
+        sys.setprofile(check)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+
+def _updates_statistics(module: Any) -> bool:
+    return module.training and getattr(module, "running_mean", None) is not None
 
 
 def call_model(runner: Runner, *arguments: Any) -> Any:

@@ -38,7 +38,8 @@ class Trial:
         distances = abs(coords[close] - corner).max(1)
         self._nearest = close[np.argsort(distances, kind="stable")[:count]]
         self.rows = self._unsorted(self._nearest)
-        self.call = scene.call(self.rows, is_first=True)
+        with scene.runner.guarding_statistics():
+            self.call = scene.call(self.rows, is_first=True)
 
     def check_locality(self, reach: Reach) -> None:
         scene, coords = self._scene, self._scene.columns.T
