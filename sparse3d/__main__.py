@@ -1,4 +1,4 @@
-"""`python -m sparse3d` checks or tunes every backend on every device."""
+"""`python -m sparse3d` checks or tunes every backend on every device, or runs a project."""
 
 import contextlib
 import platform

@@ -59,7 +59,7 @@ class Linear(nn.Linear):
         try:
             return super().to_quantized(*args, **kwargs)
         except ValueError:
-            # A layer that every group size fits shows the default one, or a bad argument.
+            # Find the group size from a layer that any size fits. A bad argument raises here.
             group_size = nn.Linear(128, 1).to_quantized(*args, **kwargs).group_size
             if (width := self.weight.shape[1]) % group_size == 0:
                 raise

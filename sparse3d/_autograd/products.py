@@ -88,7 +88,8 @@ def own_precision(device: torch.device) -> contextlib.AbstractContextManager[Any
 @functools.lru_cache(1024)
 def _gradient_order(strides: tuple[int, ...], backwards: bool) -> tuple[int, ...] | None:
     """The axes of a backend's weight gradient by the weight's strides, unless that is as usual."""
-    steps = (strides[0], *strides[:0:-1]) if backwards else strides  # Those swap both channels.
+    # A backwards product swaps the input and output channels.
+    steps = (strides[0], *strides[:0:-1]) if backwards else strides
     order = 0, *sorted((1, 2, 3), key=lambda axis: -steps[axis])
     return None if order == (0, 1, 2, 3) else order
 

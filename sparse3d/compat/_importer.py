@@ -115,7 +115,7 @@ class _MissingParents(_Tables):
             return spec
         parent, _, name = fullname.rpartition(".")
         loader = getattr(sys.modules.get(parent), "__loader__", None)
-        # `from x import y` ends here too, and would replace an error that had a `name`.
+        # The errors have no `name`, or `from x import y` would replace them with its own message.
         if loader is _ADAPTERS:
             raise ModuleNotFoundError(_lacking(parent, name))
         if loader is self:

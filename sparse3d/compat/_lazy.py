@@ -70,7 +70,7 @@ def _has_sparse3d() -> bool:
 
 
 def _after_torch(torch: ModuleType) -> None:
-    # If sparse3d is what imports PyTorch, its own import ends later.
+    # If sparse3d is already importing PyTorch, redirection waits for sparse3d's import to end.
     if "sparse3d" not in sys.modules and _has_sparse3d():
         importlib.import_module("sparse3d")
 
@@ -79,7 +79,7 @@ def _redirect(sparse3d: Any) -> None:
     if _Device.kind is not None:
         return
     torch = sys.modules["torch"]
-    # `is_available` would start the driver, which then ignores CUDA_VISIBLE_DEVICES and forks.
+    # `is_available` would start the driver, which fixes CUDA_VISIBLE_DEVICES and breaks forks.
     device = os.environ.get("SPARSE3D_RUN_DEVICE") or (
         "cuda" if torch.cuda.device_count() else "cpu"
     )

@@ -15,7 +15,8 @@ class Report:
     def __init__(self) -> None:
         self._names: list[str] = []
         self._device: str | None = None
-        self._owner: int | None = None  # The process with something unwritten. A fork has nothing.
+        # The id of the process with a line to write, so that a forked child does not write it too.
+        self._owner: int | None = None
         self._is_hooked = False
 
     def replaced(self, name: str) -> None:

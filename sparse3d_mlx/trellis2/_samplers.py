@@ -73,7 +73,7 @@ class MlxFlowEulerSampler:
         even = np.linspace(1, 0, checked_int("steps", steps) + 1)
         if not 0 < rescale_t < math.inf:
             raise ValueError(f"rescale_t must be positive and finite, got {rescale_t}.")
-        # Published schedules put a time on the end of a guidance interval, so its rounding counts.
+        # Round as TRELLIS.2 does: in its schedules, a time falls on a guidance interval's end.
         times = (rescale_t * even / (1 + (rescale_t - 1) * even)).tolist()
         x, states, ends = noise, [], []
         with tqdm(itertools.pairwise(times), tqdm_desc, steps, disable=not verbose) as bar:

@@ -46,7 +46,7 @@ def main(
 
 
 def _parser(program: str) -> argparse.ArgumentParser:
-    description = "Check or tune the backends on this machine. With no command, it checks."
+    description = "Check or tune the backends, or run a project. With no command, it checks."
     parser = argparse.ArgumentParser(program, description=description)
     commands = parser.add_subparsers(dest="command", title="commands")
 

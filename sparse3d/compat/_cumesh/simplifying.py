@@ -22,7 +22,7 @@ def simplified(
             f"Simplifying {len(faces):,} faces to {target:,} needs fast-simplification, from "
             "sparse3d's extra `simplify`. Install it with: pip install fast-simplification"
         ) from error
-    # Its thresholds are absolute lengths.
+    # The simplifier's thresholds are absolute lengths, so scale the mesh to a unit cube.
     low, size = points.min(0), np.ptp(points, axis=0).max() or 1.0
     points = (points - low) / size
     while (before := len(faces)) > target:

@@ -125,7 +125,7 @@ _BLOCKS = named(blocks.BasicBlock, blocks.Bottleneck)
 _IMPORTED_ONLY = "convert_region_type", "get_kernel_volume"
 _TOP_LEVEL = union([_COMPILED, *_FILES.values()])
 
-# Functions too: a model may keep one, and a spawned DataLoader worker is sent its `collate_fn`.
+# Functions are pickled too: a model may keep one, and spawned workers are sent `collate_fn`.
 PICKLED = union([_TOP_LEVEL, *_UTILS.values(), _BLOCKS, pointwise.FUNCTIONAL]) | named(
     Family, Shelf, restore_point_list, restore_site_list, operations._sum, blocks.SELayer
 )
@@ -134,7 +134,7 @@ publish("sparse3d.compat.minkowski", PICKLED)
 
 
 def modules() -> Modules:
-    # Each of its files imports these, and models take them from there.
+    # Each of MinkowskiEngine's files imports these, and models take them from there.
     common = _COMPILED | _MODES | named(SparseTensor, TensorField, CoordinateManager)
     files = {name: common | contents for name, contents in _FILES.items()}
     files["MinkowskiOps"] |= named(operations._sum)
@@ -149,5 +149,5 @@ def modules() -> Modules:
     broken = unavailable("MinkowskiEngine.modules.senet_block", "SEBasicBlock", "SEBottleneck")
     package["modules.senet_block"] = _BLOCKS | named(blocks.SELayer) | broken
     backend = under("MinkowskiEngineBackend", {"": {}, "_C": _COMPILED})
-    # It puts its folder on the path, so its files are top-level modules too.
+    # MinkowskiEngine puts its folder on the path, so its files are top-level modules too.
     return under("MinkowskiEngine", package) | backend | files

@@ -10,7 +10,7 @@ from .kernels import sizes_of
 class CoordinateMapKey:
     """A tensor stride and a name, compared by value. From a number of columns, it is unset."""
 
-    # Every list of its name, if a manager made the key. Those that no key holds are freed.
+    # Keeps the site lists of this name alive, if a manager made the key.
     _family: Any = None
 
     def __init__(self, tensor_stride: Any, string_id: str | None = None) -> None:

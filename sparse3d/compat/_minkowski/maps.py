@@ -55,7 +55,7 @@ def from_cells(fine: SiteList | PointList, coarse: SiteList) -> RowMap:
             return RowMap.picking(fine.ops, rows, len(coarse))
         return RowMap(fine.ops, offsets(fine.ops, found), rows[found], len(coarse))
 
-    # Site sets with equal rows may share a cache, whatever those rows count in.
+    # Sets with equal coordinates may share a cache even if their units differ, so the key has them.
     key = "from cells", getattr(fine, "unit", None), coarse.unit, coarse.stride
     return fine.sites.cache_with(coarse.sites).get_or_build(key, build)
 

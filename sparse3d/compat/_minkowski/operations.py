@@ -167,9 +167,8 @@ class MinkowskiToSparseTensor(MinkowskiModuleBase):
         if not isinstance(input, torch.Tensor):
             return checked(input, TensorField).sparse()
         # MinkowskiEngine removes zeros only when it is given coordinates, and then drops those.
-        if self.remove_zeros and self.coordinates is not None:
-            return to_sparse(input)
-        return to_sparse_all(input, self.coordinates)
+        keeps_zeros = self.coordinates is None or not self.remove_zeros
+        return to_sparse_all(input, self.coordinates) if keeps_zeros else to_sparse(input)
 
 
 class MinkowskiToDenseTensor(MinkowskiModuleBase):

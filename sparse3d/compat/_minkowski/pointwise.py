@@ -66,9 +66,9 @@ class MinkowskiSinusoidal(MinkowskiModuleBase):
     def __init__(self, in_channel: int, out_channel: int) -> None:
         super().__init__()
         self.in_channel, self.out_channel = in_channel, out_channel
-        self.kernel = nn.Parameter(torch.rand(in_channel, out_channel))
-        self.bias = nn.Parameter(torch.rand(1, out_channel))
-        self.coef = nn.Parameter(torch.rand(1, out_channel))
+        self.kernel, self.bias, self.coef = (
+            nn.Parameter(torch.rand(rows, out_channel)) for rows in (in_channel, 1, 1)
+        )
 
     def forward(self, input: Self) -> Self:
         feats = checked(input, Tensor)._F

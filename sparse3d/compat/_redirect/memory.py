@@ -53,5 +53,5 @@ def _is_there(tensor: torch.Tensor, card: bool) -> bool:
         return card
     if isinstance(tensor, nn.Parameter):
         return not card
-    # A needless copy is harmless, but for a leaf, which would no longer get its gradient.
+    # A needless copy is harmless, except that a leaf would no longer get its gradient.
     return tensor.requires_grad

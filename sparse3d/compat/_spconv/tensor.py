@@ -29,7 +29,7 @@ class IndiceData:
     window: KernelGeometry  # Released pickles hold this name.
     inputs: Sites
     outputs: Sites
-    device: torch.device | None = None  # The layer's. A pickle leaves it to the sites.
+    device: torch.device | None = None  # The layer's. After unpickling, the sites' is used.
 
     def __getattr__(self, name: str) -> Any:
         """spconv's own fields, made on each call."""
@@ -44,7 +44,7 @@ class IndiceData:
         return vars(self) | {"window": _sizes(self.window), "device": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "window" in state:  # The tensor drops one that spconv pickled.
+        if "window" in state:  # spconv's own pickles lack it, and the tensor drops those records.
             vars(self).update(state, window=_stored_geometry(state["window"]))
 
 
@@ -243,7 +243,7 @@ class SparseConvTensor:
                 f"With spatial_shape {shape}, features must be (N, C) and indices "
                 f"(N, {1 + len(shape)}); got {tuple(features.shape)} and {tuple(indices.shape)}."
             )
-        if isinstance(self.batch_size, torch.SymInt):  # An exporter's, which the indices decide.
+        if isinstance(self.batch_size, torch.SymInt):  # Under export, it depends on the indices.
             return shape, self.batch_size
         batch_size = checked_int("batch_size", self.batch_size, 0)
         check_batch_size(batch_size)

@@ -137,7 +137,8 @@ def _extremes_csr(
     dim, size = indptr.dim() - 1, indptr.shape[-1] + 1
     slots = _slots(src, indptr, _axis_length(src, indptr))
     start: Tensor | None = None
-    if src.is_floating_point():  # Here only an empty segment gives 0, not one of infinities.
+    # Unlike in `scatter`, a segment that holds only infinities does not give 0.
+    if src.is_floating_point():
         start = unbeaten(src, reduce).expand(result_shape(src, slots, dim, None, size)).clone()
     best, positions = group_extremes(src, slots, dim, start, size, reduce, locate)
     best = _segments(best, indptr)

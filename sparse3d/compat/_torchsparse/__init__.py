@@ -128,7 +128,7 @@ def _only_in_21() -> Modules:
         "utils.tensor_cache": caches | accessors("tensor_cache_mode", settings.TensorCacheMode),
         "nn.functional": config | modes,
         "nn.functional.conv": config | modes,
-        # In torchsparse, a star import makes the second of each pair the first.
+        # torchsparse's star imports give each of these modules two paths.
         **dict.fromkeys(("nn.functional.conv.conv_config", "nn.functional.conv_config"), config),
         **dict.fromkeys(("nn.functional.conv.conv_mode", "nn.functional.conv_mode"), modes),
     }

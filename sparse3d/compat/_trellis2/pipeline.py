@@ -79,7 +79,8 @@ def _adjust_extractors(module: Any) -> None:
 def _default_to_sdpa(config: Any) -> None:
     if config.BACKEND == "flash_attn" and os.environ.get("ATTN_BACKEND") != "flash_attn":
         config.BACKEND = "sdpa"
-        print("[ATTENTION] sparse3d changes the default backend to: sdpa")  # It printed the other.
+        # TRELLIS.2 has already printed its own choice.
+        print("[ATTENTION] sparse3d changes the default backend to: sdpa")
 
 
 ADJUSTMENTS: dict[str, Adjustment] = {

@@ -19,7 +19,7 @@ from .triangles import checked_mesh, odd_edges, placed_like
 MAX_CROSSINGS = 2**27  # A smooth surface has about one for each voxel.
 
 _FARTHEST = 2.0**40  # In voxels. Beyond it, float64 no longer places a crossing within its voxel.
-# A boundary edge below both has no direction to speak of. The second suits meshes in large units.
+# A boundary edge shorter than both, in the mesh's units and in voxels, has no reliable direction.
 _SHORT_LENGTH, _SHORT_VOXELS = 1e-6, 1e-2
 # Enough to choose among equally good points, as on a flat face, and too little to move any other.
 _LEAST_REGULARIZATION = 1e-8
@@ -63,7 +63,7 @@ def dual_grid(
     from ..._backends.cpu.meshing.dual_vertices import place_dual_vertices
 
     counts = count_crossings(threads, positions, faces, sizes)
-    _check_count(counts.sum(), grid)  # With slivers, and triangles that leave the grid.
+    _check_count(counts.sum(), grid)  # Exact, where the first check was an estimate.
     crossings = find_crossings(threads, positions, faces, sizes, counts)
     edges, order = HOST.sort(crossings.edges, 4 * math.prod(grid.sizes))
     crossings = Crossings(edges, crossings.depths[order], crossings.faces[order])
@@ -142,7 +142,7 @@ def _voxels_about(edges: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The distinct keys of the four voxels about each of the ascending edges."""
     x, y, z = sizes[1] * sizes[2], sizes[2], 1
     steps = np.array([[0, y, z, y + z], [0, z, x, z + x], [0, x, y, x + y]])
-    # In runs of whole layers, each sorted while it is in cache. Only the layer before adds to one.
+    # Sort runs of whole layers while they are in cache. A run also needs the layer before's edges.
     layers = np.unique(edges[:: HOST.chunk_rows] // (4 * x)).tolist()
     runs = [edges[:0]]
     for low, high in zip(layers, [*layers[1:], int(sizes[0])], strict=False):

@@ -10,7 +10,8 @@ from ..._core.framework import Array, Framework
 from ..._core.plan_ops import HOST
 from ..clouds import Clouds
 
-_FLOAT32_REACH = 2**20  # At this many lengths from the origin, its step is an eighth of one.
+# This many lengths from the origin, float32's step is an eighth of a length.
+_FLOAT32_REACH = 2**20
 
 
 def check_triples(framework: Framework, name: str, array: Any, kind: str) -> None:
@@ -80,7 +81,7 @@ class OddEdges(NamedTuple):
 
 
 def odd_edges(faces: np.ndarray) -> OddEdges:
-    # The 1 and the 2 spare entries before and after the keys differ from them and from each other.
+    # Sentinels, one before the keys and two after, that equal no key and no other sentinel.
     padded = np.empty(faces.size + 3, np.int64)
     padded[0], padded[-2:] = -1, (-2, -3)
     keys = padded[1:-2]
