@@ -16,7 +16,7 @@ CHUNK = 1_000_000  # Points.
 
 _Fields = laspy.DecompressionSelection
 ALL_FIELDS = _Fields.all()
-# LAZ 1.4 can leave the others packed, which is much faster.
+# The fields that the model reads. In LAZ 1.4 the rest need not be decompressed, which saves time.
 MODEL_FIELDS = _Fields.base() | _Fields.Z | _Fields.CLASSIFICATION | _Fields.INTENSITY
 
 

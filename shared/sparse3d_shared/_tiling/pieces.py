@@ -13,7 +13,8 @@ _FILL = 0.85
 _SAMPLE = 1 << 14
 # The shares of a box's voxels at which a cut is tried.
 _SHARES = np.array([12, 11, 13, 10, 14, 9, 15, 8, 16]) / 24
-# The bound to advise, over the fullest cell seen. The least bound would take a visit to each cell.
+# An error advises a max_voxels this many times the largest piece found that cannot be cut. Finding
+# the least bound that works would mean trying every such piece.
 _HEADROOM = 1.25
 
 
