@@ -73,11 +73,14 @@ def test_layers_agree(both, backend, name, arguments, options, rows):
             assert_allclose(actual[key], value, rtol=1e-5, atol=1e-5, equal_nan=False, err_msg=key)
 
 
+# It is built on torch.export.
+PYTORCH_ONLY = {"export_onnx"}
 # Arguments that only one front end has, or whose defaults differ.
 EXCEPTIONS = {
     "SparseLinear": {"device", "dtype"},
     "SparseTensor": {"_scale", "_spatial_cache", "_structure"},
     "sparse_cat": {"dim"},
+    "apply_in_tiles": {"distributed"},
 }
 
 
@@ -89,8 +92,9 @@ def parameters_of(function, skipped=()):
 @pytest.mark.parametrize("submodule", ["", ".transformer"])
 def test_public_names_and_arguments_match(both, submodule):
     pt, ml = (importlib.import_module(fe.api.__name__ + submodule) for fe in both)
-    assert sorted(map(mlx_name, pt.__all__)) == sorted(ml.__all__)
-    for name in set(pt.__all__) - {"__version__", "BackendWarning"}:
+    names = set(pt.__all__) - PYTORCH_ONLY
+    assert sorted(map(mlx_name, names)) == sorted(ml.__all__)
+    for name in names - {"__version__", "BackendWarning"}:
         theirs, ours, skipped = (
             getattr(pt, name),
             getattr(ml, mlx_name(name)),

@@ -63,7 +63,7 @@ def describe(value):
         if not name.startswith("_") or name == "__call__":
             if isinstance(member, property):
                 members[name] = "settable attribute" if member.fset else "attribute"
-            elif inspect.isroutine(member):
+            elif inspect.isroutine(member) and callable(member):  # Not a cached property.
                 members[name] = [INHERITED] * (not _is_ours(member)) + parameters(member)
             else:
                 members[name] = "attribute"
