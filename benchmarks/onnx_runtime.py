@@ -1,5 +1,6 @@
 """Exported networks in onnxruntime, beside spconv's CPU build. Every pass builds its maps."""
 
+import copy
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,14 @@ def exported(network: torch.nn.Module, example: Any) -> Any:
         return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
+@torch.no_grad()
+def exact(network: torch.nn.Module, scene: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result in float64. In float32, its own rounding would count against the export."""
+    x = scene.tensor(ADAPTER)
+    y = copy.deepcopy(network).double()(x.replace_feature(x.features.double()))
+    return y.indices, y.features
+
+
 def race_runtimes(case: Case, rounds: int) -> list[float | None]:
     """The times of onnxruntime, sparse3d and spconv, and spconv's over onnxruntime's."""
     name, workload, build, scene = case
@@ -37,7 +46,7 @@ def race_runtimes(case: Case, rounds: int) -> list[float | None]:
         "sparse3d": partial(infer, network, ADAPTER, scene),
     }
     indices, features = map(torch.from_numpy, rivals["onnxruntime"]())
-    check_rows(f"the exported {name} on {workload}", (indices, features), rivals["sparse3d"]())
+    check_rows(f"the exported {name} on {workload}", (indices, features), exact(network, scene))
     rivals |= spconv_rival(case, network)
     ms = {rival: 1e3 * seconds for rival, seconds in race(rivals, rounds).items()}
     gain = ms["spconv"] / ms["onnxruntime"] if "spconv" in ms else None
