@@ -34,6 +34,16 @@ def report_kernel(
         listening.note_kernel(x, sites, rule, undoes, is_onto)
 
 
+def report_windows(x: Any, size: Sequence[int], shift: Sequence[int]) -> None:
+    if (listening := listener.get()) is not None:
+        listening.note_windows(x, size, shift)
+
+
+def report_collapse(x: Any, sites: Any, axis: int) -> None:
+    if (listening := listener.get()) is not None:
+        listening.note_collapse(x, sites, axis)
+
+
 def report_unbounded(action: str) -> None:
     if (listening := listener.get()) is not None:
         listening.note_unbounded(action)

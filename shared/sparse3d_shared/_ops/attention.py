@@ -7,7 +7,7 @@ import numpy as np
 
 from .._core.checks import INT32_MIN, checked_sizes, type_name
 from .._core.framework import Array, Framework, cached_array
-from .._core.listening import listener, report_unbounded
+from .._core.listening import report_unbounded, report_windows
 from .._core.tracing import untraced
 from .._tensors.sparse import SparseBase
 from .._tensors.varlen import VarLenBase, feats_of, like
@@ -104,8 +104,7 @@ def _windows(name: str, x: Any, size: Any, shift: Any) -> Groups:
     sites = x._sites
     shift = checked_sizes("shift_window", 0 if shift is None else shift, sites.axes, INT32_MIN)
     size = checked_sizes("window_size", size, sites.axes)
-    if (listening := listener.get()) is not None:
-        listening.note_windows(x, size, shift)
+    report_windows(x, size, shift)
     return window_groups(sites, size, shift)
 
 

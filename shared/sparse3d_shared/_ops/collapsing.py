@@ -5,7 +5,7 @@ from typing import Any
 from .._backends.row_reduce import ReduceRows, summable
 from .._core.checks import MAX_AXES, check_choice, check_row_count, checked_int
 from .._core.framework import Array
-from .._core.listening import listener
+from .._core.listening import report_collapse
 from .._core.tracing import untraced
 from .._geometry.families import derived_cache
 from .._geometry.keys import SiteIndex
@@ -39,8 +39,7 @@ def collapse(x: Self, reduce_rows: ReduceRows, axis: int, reduce: str, size: int
     axis, size = checked_settings(axis, reduce, size, sites.axes)
     axis %= sites.axes
     flat, columns = _flattened(sites, axis)
-    if (listening := listener.get()) is not None:
-        listening.note_collapse(x, flat, axis)
+    report_collapse(x, flat, axis)
     if reduce == "concat":
         feats = _folded(x, reduce_rows, columns, axis, _checked_size(sites, axis, size))
     elif reduce == "mean":
